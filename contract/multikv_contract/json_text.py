@@ -1,0 +1,75 @@
+"""From a file's bytes to JSON values, however the file was saved."""
+
+import json
+from pathlib import Path
+
+from multikv_contract.errors import BadInput
+
+MAX_FILE_BYTES = 64 * 2**20
+MAX_NESTING = 64
+
+
+def read_text(path: Path) -> str:
+    """The text of a file in UTF-8, UTF-16 or UTF-32, with or without a byte-order mark."""
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_FILE_BYTES + 1)
+    except OSError as error:
+        raise BadInput(f"cannot be read: {error.strerror}", file=str(path)) from None
+    if len(data) > MAX_FILE_BYTES:
+        raise BadInput(f"is larger than the limit of {MAX_FILE_BYTES >> 20} MiB", file=str(path))
+    try:
+        return data.decode(json.detect_encoding(data))
+    except UnicodeDecodeError as error:
+        cause = f"is not {error.encoding.upper()} text (byte {error.start}); save it as UTF-8"
+        raise BadInput(cause, file=str(path)) from None
+
+
+def parse_json(text: str) -> object:
+    """The value of a JSON text. A null field is an absent one, and a repeated key is refused.
+
+    >>> parse_json('{"span": null, "layer": 3}')
+    {'layer': 3}
+    """
+    too_deep = BadInput(f"is nested deeper than the limit of {MAX_NESTING}")
+    try:
+        value = json.loads(text, object_pairs_hook=_object)
+    except json.JSONDecodeError as error:
+        if not text.strip():
+            raise BadInput("is empty") from None
+        line = f"line {error.lineno}, " if "\n" in text else ""
+        raise BadInput(f"is not JSON: {error.msg} ({line}column {error.colno})") from None
+    except RecursionError:
+        raise too_deep from None
+    except BadInput:
+        raise
+    except ValueError:
+        raise BadInput("holds a number with too many digits") from None
+    level: list[object] = [value]
+    for _ in range(MAX_NESTING):
+        level = [inner for item in level for inner in _nested_in(item)]
+    if level:
+        raise too_deep
+    return value
+
+
+def read_json(path: Path) -> object:
+    """The value of a JSON file."""
+    try:
+        return parse_json(read_text(path))
+    except BadInput as error:
+        raise error.in_file(str(path)) from None
+
+
+def _object(pairs: list[tuple[str, object]]) -> dict[str, object]:
+    seen = set()
+    for key, _ in pairs:
+        if key in seen:
+            raise BadInput(f"the key {key!r} appears twice in one object")
+        seen.add(key)
+    return {key: value for key, value in pairs if value is not None}
+
+
+def _nested_in(value: object) -> list[object]:
+    items = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
+    return [item for item in items if isinstance(item, (list, dict))]

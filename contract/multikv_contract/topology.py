@@ -1,0 +1,142 @@
+"""A topology: the named caches of a model."""
+
+from dataclasses import dataclass, field
+from typing import Annotated, Literal
+
+from multikv_contract.errors import BadInput, suggestion
+from multikv_contract.fields import (
+    FORMAT_VERSION,
+    Count,
+    Dtype,
+    Name,
+    Positive,
+    Record,
+    TaggedBy,
+    Version,
+)
+
+Keep = Literal["all", "window", "chunk", "ring"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Cache(Record):
+    name: Name
+    layer: Count
+    block_tokens: Positive
+    page_bytes: Positive | None = None
+    stride_align: Positive = 1
+    draft: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class _PagedCache(_Cache):
+    dtype: Dtype
+    keep: Keep = "all"
+    span: Positive | None = None
+    tokens_per_row: Positive = 1
+    row_bytes: Positive | None = None
+
+    def __post_init__(self) -> None:
+        if self.keep in ("window", "chunk") and self.span is None:
+            raise BadInput(f"is needed when keep is {self.keep!r}", "span")
+        if self.keep in ("all", "ring") and self.span is not None:
+            raise BadInput(f"has no meaning when keep is {self.keep!r}", "span")
+        if self.tokens_per_row > self.block_tokens:
+            cause = f"is more than block_tokens ({self.block_tokens}), so a page would hold no row"
+            raise BadInput(cause, "tokens_per_row")
+
+
+@dataclass(frozen=True, kw_only=True)
+class KvCache(_PagedCache):
+    """Paged keys and values: a row holds, for each head, a key and then a value.
+
+    Without `value_dim`, a value is as long as a key.
+    """
+
+    kind: Literal["kv"] = "kv"
+    heads: Positive
+    key_dim: Positive
+    value_dim: Positive = 0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not self.value_dim:
+            object.__setattr__(self, "value_dim", self.key_dim)
+
+
+@dataclass(frozen=True, kw_only=True)
+class LatentCache(_PagedCache):
+    """A paged cache whose row is one vector."""
+
+    kind: Literal["latent"] = "latent"
+    dim: Positive
+    page_align: Positive = 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class StateTensor(Record):
+    """One tensor of a recurrent state."""
+
+    shape: tuple[Positive, ...]
+    dtype: Dtype
+
+
+@dataclass(frozen=True, kw_only=True)
+class StateCache(_Cache):
+    """A recurrent state: its tensors stand back to back in one page."""
+
+    kind: Literal["state"] = "state"
+    tensors: tuple[StateTensor, ...]
+
+    def __post_init__(self) -> None:
+        if not self.tensors:
+            raise BadInput("is empty", "tensors")
+
+
+PagedCache = KvCache | LatentCache
+Cache = KvCache | LatentCache | StateCache
+
+
+@dataclass(frozen=True, kw_only=True)
+class Topology(Record):
+    """The caches of a model, the groups that it publishes, and the names that borrow a cache."""
+
+    multikv: Version = FORMAT_VERSION
+    name: Name
+    caches: tuple[Annotated[Cache, TaggedBy("kind")], ...]
+    groups: tuple[tuple[Name, ...], ...] | None = None
+    borrows: dict[Name, Name] = field(default_factory=dict, hash=False)
+
+    def __post_init__(self) -> None:
+        if not self.caches:
+            raise BadInput("is empty", "caches")
+        places: dict[str, int] = {}
+        for place, cache in enumerate(self.caches):
+            if places.setdefault(cache.name, place) != place:
+                cause = f"{cache.name!r} is also the name of caches[{places[cache.name]}]"
+                raise BadInput(cause, f"caches[{place}].name")
+        if self.groups is not None:
+            _check_groups(self.groups, places)
+        for borrower, owner in self.borrows.items():
+            if borrower in places:
+                raise BadInput(f"{borrower!r} is a cache, so it cannot borrow one", "borrows")
+            if owner not in places:
+                cause = f"{borrower!r} borrows {owner!r}, which is no cache"
+                raise BadInput(cause + suggestion(owner, places), "borrows")
+
+
+def _check_groups(groups: tuple[tuple[str, ...], ...], caches: dict[str, int]) -> None:
+    homes: dict[str, int] = {}
+    for group, names in enumerate(groups):
+        if not names:
+            raise BadInput("is empty", f"groups[{group}]")
+        for place, name in enumerate(names):
+            where = f"groups[{group}][{place}]"
+            if name not in caches:
+                raise BadInput(f"{name!r} is no cache{suggestion(name, caches)}", where)
+            if name in homes:
+                raise BadInput(f"{name!r} is already in group {homes[name]}", where)
+            homes[name] = group
+    for name in caches:
+        if name not in homes:
+            raise BadInput(f"{name!r} is in no group", "groups")
