@@ -1,0 +1,104 @@
+"""The index level. Every answer comes from scanning the entries."""
+
+from multikv_contract import (
+    Container,
+    Entry,
+    FlatIndex,
+    GroupId,
+    Location,
+    PagedSlot,
+    Plan,
+    RecurrentSlot,
+    StateCache,
+    Step,
+    Table,
+    Topology,
+    UnknownCache,
+    require,
+)
+from multikv_contract.errors import suggestion
+
+
+def list_entries(topology: Topology, plan: Plan) -> list[Entry]:
+    """Flat order is group order, then each group's own.
+
+    Paged slots count the paged caches in flat order. Recurrent slots count the states by
+    ascending layer, ties in flat order.
+    """
+    by_name = {cache.name: cache for cache in topology.caches}
+    flat = [by_name[name] for group in plan.groups for name in group.caches]
+    paged = [cache.name for cache in flat if not isinstance(cache, StateCache)]
+    by_layer = sorted(flat, key=lambda cache: cache.layer)
+    states = [cache.name for cache in by_layer if isinstance(cache, StateCache)]
+    paged_slots = {name: PagedSlot(slot) for slot, name in enumerate(paged)}
+    recurrent_slots = {name: RecurrentSlot(slot) for slot, name in enumerate(states)}
+    entries = []
+    for number, group in enumerate(plan.groups):
+        for name in group.caches:
+            home, layer = GroupId(number), by_name[name].layer
+            if name in paged_slots:
+                entries.append(Entry(name, home, layer, "paged", paged_slots[name]))
+            else:
+                entries.append(Entry(name, home, layer, "recurrent", recurrent_slots[name]))
+    return entries
+
+
+class ScanningIndex:
+    """docs/index.md shows every accessor at work."""
+
+    def __init__(self, topology: Topology, plan: Plan) -> None:
+        self.entries = list_entries(topology, plan)
+        self.num_published_groups = len(plan.groups)
+        self._borrows = topology.borrows
+        self._tables: list[Table] = []
+
+    @property
+    def size(self) -> int:
+        return len(self.entries)
+
+    @property
+    def num_groups(self) -> int:
+        """Over every cache: a group of states counts like any other."""
+        return len({entry.group for entry in self.entries})
+
+    @property
+    def num_paged_groups(self) -> int:
+        return len({entry.group for entry in self.entries if entry.payload == "paged"})
+
+    @property
+    def num_paged(self) -> int:
+        return sum(entry.payload == "paged" for entry in self.entries)
+
+    @property
+    def num_recurrent(self) -> int:
+        return sum(entry.payload == "recurrent" for entry in self.entries)
+
+    @property
+    def first_name(self) -> str:
+        return self.entries[0].name
+
+    @property
+    def num_group_block_tables(self) -> int:
+        return len(self._tables)
+
+    def find(self, name: str) -> FlatIndex:
+        owner = self._borrows.get(name, name)
+        for flat, entry in enumerate(self.entries):
+            if entry.name == owner:
+                return FlatIndex(flat)
+        hint = suggestion(name, [entry.name for entry in self.entries])
+        raise UnknownCache(f"no cache is named {name!r}{hint}")
+
+    def payload_at(self, flat: FlatIndex) -> Location:
+        entry = Container(FlatIndex, self.entries)[flat]
+        return Location(entry.payload, entry.slot)
+
+    def resolve(self, name: str) -> Location:
+        return self.payload_at(self.find(name))
+
+    def attach(self, step: Step) -> None:
+        self._tables = list(step.tables)
+
+    def block_table_for_group(self, group: GroupId) -> "Table | None":
+        number = require(group, GroupId).value
+        return self._tables[number] if 0 <= number < len(self._tables) else None

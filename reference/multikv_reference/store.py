@@ -1,0 +1,218 @@
+"""The store level, one token and one row at a time. The contract's `Store` states each rule."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from multikv_contract import (
+    Container,
+    Index,
+    KvCache,
+    PagedCache,
+    PagedSlot,
+    Plan,
+    Pooled,
+    Pooling,
+    Reading,
+    RecurrentSlot,
+    Selection,
+    StateCache,
+    Step,
+    Topology,
+    Unsupported,
+)
+from multikv_reference.arithmetic import attention, best_rows, delta_rule, pooled_row
+from multikv_reference.pages import C, Pages, check_no_overlap, load, row_view, save, tensor_view
+from multikv_reference.sizes import DTYPE_BYTES, head_width, heads, row_bytes
+from multikv_reference.tables import first_seen
+
+
+class Token(NamedTuple):
+    number: int  # in the step
+    chunk: int
+    position: int  # in its request
+
+
+class RowStore:
+    """Paged caches and states stand in two containers, each in the order of its slots."""
+
+    def __init__(self, topology: Topology, plan: Plan, index: Index, memory: Tensor) -> None:
+        check_no_overlap(plan)
+        by_name = {cache.name: cache for cache in topology.caches}
+        paged: list[Pages[PagedCache]] = []
+        states: list[Pages[StateCache]] = []
+        for entry in sorted(index.entries, key=lambda entry: entry.slot.value):
+            cache, group = by_name[entry.name], plan.groups[entry.group.value]
+            if isinstance(cache, StateCache):
+                states.append(Pages(cache, entry.group, group, plan.pages[cache.name], memory))
+                continue
+            if row_bytes(cache) < head_width(cache) * DTYPE_BYTES[cache.dtype]:
+                raise Unsupported(f"the rows of {cache.name!r} are packed in a form of their own")
+            if group.block_tokens % cache.tokens_per_row:
+                raise Unsupported(f"a row of {cache.name!r} would straddle two blocks")
+            paged.append(Pages(cache, entry.group, group, plan.pages[cache.name], memory))
+        self._paged, self._states = Container(PagedSlot, paged), Container(RecurrentSlot, states)
+        self._index = index
+        self._step = Step([], [], [], [], [])
+        self._tokens: list[Token] = []
+
+    def begin(self, step: Step) -> None:
+        self._index.attach(step)
+        self._step, self._tokens = step, []
+        for chunk, (start, end) in enumerate(zip(step.starts, step.ends, strict=True)):
+            for position in range(start, end):
+                self._tokens.append(Token(len(self._tokens), chunk, position))
+        for copy in step.copies:
+            for container in (self._paged, self._states):
+                for pages in container:
+                    if pages.group_id == copy.group:
+                        pages.block(copy.target).copy_(pages.block(copy.source))
+
+    def write(self, slot: PagedSlot, rows: Tensor) -> None:
+        pages = self._paged[slot]
+        run = pages.cache.tokens_per_row
+        last_of_run = [token for token in self._tokens if (token.position + 1) % run == 0]
+        for token, row in zip(last_of_run, rows, strict=True):
+            block, offset = divmod(self._token_slot(pages, token), pages.group.block_tokens)
+            if block:
+                save(row_view(pages, block, offset), pages.cache.dtype, row)
+
+    def pool(self, slot: PagedSlot, rows: Tensor, pooling: Pooling) -> Tensor:
+        pages, ratio = self._paged[slot], pooling.ratio
+        fresh = iter(rows.to(getattr(torch, pages.cache.dtype)).float())
+        pooled = []
+        for chunk, (start, end) in enumerate(zip(self._step.starts, self._step.ends, strict=True)):
+            old, new = start // pages.cache.tokens_per_row, end // pages.cache.tokens_per_row
+            own = {row: next(fresh) for row in range(old, new)}
+            for run in range(max(old - pooling.again, 0) // ratio, new // ratio):
+                first = run - 1 if pooling.overlap and run > 0 else run
+                members = [
+                    own[row] if row in own else self._row(pages, chunk, row)
+                    for row in range(first * ratio, (run + 1) * ratio)
+                ]
+                pooled.append(pooled_row(torch.stack(members), pooling))
+        if not pooled:
+            return pooled_row(torch.zeros(ratio, rows.shape[1]), pooling)[None][:0]
+        return torch.stack(pooled)
+
+    def select(
+        self, keys: PagedSlot | Pooled, queries: Tensor, weights: Tensor, k: int
+    ) -> Selection:
+        rows = torch.zeros(len(self._tokens), k, dtype=torch.int32)
+        counts = torch.zeros(len(self._tokens), dtype=torch.int32)
+        for token in self._tokens:
+            if isinstance(keys, Pooled):
+                run = keys.tokens_per_row
+                before = sum(end // run for end in self._step.ends[: token.chunk])
+                seen = {row: keys.rows[before + row] for row in range((token.position + 1) // run)}
+            else:
+                pages = self._paged[keys]
+                visible = visible_rows(pages.cache, token.position)
+                seen = {row: self._row(pages, token.chunk, row) for row in visible}
+            best = best_rows(seen, queries[token.number], weights[token.number], k)
+            rows[token.number, : len(best)] = torch.tensor(best)
+            counts[token.number] = len(best)
+        return Selection(rows, counts)
+
+    def attend(
+        self,
+        queries: Tensor,
+        readings: Sequence[Reading],
+        scale: float,
+        sinks: Tensor | None = None,
+        value_dim: int | None = None,
+    ) -> Tensor:
+        first = self._paged[readings[0].slot].cache
+        if isinstance(first, KvCache):
+            key, value = slice(0, first.key_dim), slice(first.key_dim, None)
+        else:
+            key, value = slice(None), slice(0, value_dim)
+        results = []
+        for token in self._tokens:
+            rows = [torch.zeros(0)]
+            for reading in readings:
+                pages, selection = self._paged[reading.slot], reading.selection
+                wanted = visible_rows(pages.cache, token.position)
+                if selection is not None:
+                    wanted = selection.rows[token.number, : selection.counts[token.number]].tolist()
+                rows += [self._row(pages, token.chunk, row) for row in wanted]
+            seen = torch.cat(rows).view(len(rows) - 1, heads(first), head_width(first))
+            query = queries[token.number] * scale
+            results.append(attention(query, seen[..., key], seen[..., value], sinks))
+        return torch.stack(results)
+
+    def taps(self, slot: RecurrentSlot, tensor: int, values: Tensor) -> Tensor:
+        pages = self._states[slot]
+        dtype = getattr(torch, pages.cache.tensors[tensor].dtype)
+        values = values.to(dtype).to(torch.float32 if dtype.is_floating_point else torch.int64)
+        windows = []
+        for token in self._tokens:
+            if token.position == self._step.starts[token.chunk]:
+                state = self._state(pages, tensor, token).to(values.dtype)
+                history = state.reshape(-1, state.shape[-1])
+            windows.append(torch.cat([history, values[token.number, :, None]], dim=1))
+            history = windows[-1][:, 1:]
+            self._save_state(pages, tensor, token, history)
+        return torch.stack(windows)
+
+    def delta(
+        self,
+        slot: RecurrentSlot,
+        tensor: int,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        log_decay: Tensor,
+        beta: Tensor,
+    ) -> Tensor:
+        pages = self._states[slot]
+        results = torch.zeros(values.shape)
+        for token in self._tokens:
+            if token.position == self._step.starts[token.chunk]:
+                state = self._state(pages, tensor, token).float()
+            for head in range(len(state)):
+                at = token.number, head
+                state[head] = delta_rule(state[head], keys[at], values[at], log_decay[at], beta[at])
+                results[at] = queries[at] @ state[head]
+            self._save_state(pages, tensor, token, state)
+        return results
+
+    def _block(self, pages: Pages[C], chunk: int, column: int) -> int:
+        table = self._index.block_table_for_group(pages.group_id)
+        assert table is not None, "no step has begun"
+        return int(table[chunk, column])
+
+    def _token_slot(self, pages: Pages[C], token: Token) -> int:
+        return int(self._step.slots[pages.group_id.value][token.number])
+
+    def _row(self, pages: Pages[PagedCache], chunk: int, row: int) -> Tensor:
+        """Row `row` of the chunk's request, through its block table: [width]."""
+        position = row * pages.cache.tokens_per_row
+        column = 0 if pages.group.keep == "ring" else position // pages.group.block_tokens
+        view = row_view(pages, self._block(pages, chunk, column), position)
+        return load(view, pages.cache.dtype).float()
+
+    def _state(self, pages: Pages[StateCache], tensor: int, token: Token) -> Tensor:
+        """The state before a chunk's first token. A new request's block holds old bytes."""
+        declared = pages.cache.tensors[tensor]
+        if token.position == 0:
+            return torch.zeros(declared.shape)
+        view = tensor_view(pages, self._block(pages, token.chunk, 0), tensor)
+        return load(view, declared.dtype).view(declared.shape)
+
+    def _save_state(
+        self, pages: Pages[StateCache], tensor: int, token: Token, state: Tensor
+    ) -> None:
+        if block := self._token_slot(pages, token):
+            save(tensor_view(pages, block, tensor), pages.cache.tensors[tensor].dtype, state)
+
+
+def visible_rows(cache: PagedCache, position: int) -> list[int]:
+    """The rows whose last token is one that the token at `position` sees."""
+    if cache.keep == "ring":
+        raise Unsupported(f"{cache.name!r} is a ring, which only pool reads")
+    seen = range(first_seen(cache.keep, cache.span, position), position + 1)
+    run = cache.tokens_per_row
+    return [token // run for token in seen if (token + 1) % run == 0]

@@ -1,0 +1,74 @@
+"""One request's block table in one group: a small rule for each kind of retention."""
+
+from dataclasses import dataclass
+
+from multikv_contract import Group, Options
+from multikv_reference.sizes import ceil_div
+
+
+def first_seen(keep: str, span: int | None, position: int) -> int:
+    """The first token that the token at `position` sees.
+
+    >>> first_seen("all", None, 9), first_seen("window", 4, 9), first_seen("chunk", 4, 9)
+    (0, 6, 8)
+    """
+    if span is None:
+        return 0
+    return max(0, position - span + 1) if keep == "window" else position // span * span
+
+
+@dataclass(frozen=True)
+class Column:
+    """A held block, and the length of the prefix whose data it has once it is complete."""
+
+    block: int
+    length: int
+
+
+def is_paged(group: Group) -> bool:
+    """A ring and a state are one block that changes; the others grow by columns."""
+    return group.keep not in ("ring", "state")
+
+
+def lengths_kept(group: Group, length: int) -> list[int]:
+    """The columns that a settled request of `length` tokens needs, and no others."""
+    if not is_paged(group):
+        return [length] if length else []
+    size = group.block_tokens
+    first = first_seen(group.keep, group.span, length) // size
+    return [(column + 1) * size for column in range(first, ceil_div(length, size))]
+
+
+def lengths_written(
+    group: Group, options: Options, start: int, certain: int, end: int
+) -> list[int]:
+    """The columns that a chunk writes, in table order. Tokens from `certain` on are drafts."""
+    size = group.block_tokens
+    if is_paged(group):
+        return [(column + 1) * size for column in range(start // size, ceil_div(end, size))]
+    if group.keep == "ring":
+        return [end]
+    boundaries = [length for length in range(start + 1, certain) if length % size == 0]
+    snapshots = boundaries[-1 - options.checkpoint_blocks :] if options.prefix_caching else []
+    return [certain, *snapshots, *range(certain + 1, end + 1)]
+
+
+def block_table(group: Group, columns: list[Column], length: int) -> list[int]:
+    """The blocks by column, with 0 where a paged column has been released."""
+    if not is_paged(group):
+        return [column.block for column in columns]
+    table = [0] * ceil_div(length, group.block_tokens)
+    for column in columns:
+        table[column.length // group.block_tokens - 1] = column.block
+    return table
+
+
+def token_slot(group: Group, columns: list[Column], position: int, end: int) -> int:
+    """Where the token at `position` is written, in a chunk that ends at `end`. 0 is nowhere."""
+    size = group.block_tokens
+    blocks = {column.length: column.block for column in columns}
+    if group.keep == "state":
+        return blocks.get(position + 1, 0)
+    if group.keep == "ring":
+        return blocks[end] * size + position % size if position >= end - size else 0
+    return blocks[(position // size + 1) * size] * size + position % size
