@@ -44,19 +44,18 @@ def _promoted(members: list[Member], reason: str) -> list[Member]:
     full = next((form for form in forms if form.keep == "all"), None)
     if full is None:
         raise IncompatiblePages(f"{subject}: no cache keeps 'all', to give it a block size")
-    promoted = {
-        form: _keeping_all(form, full.cache.block_tokens)
-        for form in forms
-        if form.keep in ("window", "chunk")
-    }
+    block_tokens = full.cache.block_tokens
+    promoted = {}
+    for form in forms:
+        if form.cache.kind != "state" and form.keep in ("window", "chunk"):
+            if form.cache.tokens_per_row > block_tokens:
+                raise IncompatiblePages(
+                    f"{subject}: a block of {block_tokens} tokens "
+                    f"would hold no row of {form.cache.name!r}"
+                )
+            promoted[form] = _keeping_all(form, block_tokens)
     group = [(name, promoted.get(form, form)) for name, form in members]
     _require_one_bucket(group, subject)
-    for form in promoted.values():
-        if not form.content:
-            raise IncompatiblePages(
-                f"{subject}: a block of {form.cache.block_tokens} tokens "
-                f"holds no row of {form.cache.name!r}"
-            )
     return group
 
 
