@@ -1,0 +1,282 @@
+"""What each kind of group does to its block tables: one class for each kind of retention.
+
+A *row* is one request's table in one group. In a decode step most rows need nothing, so each class
+first picks out those that do, in one pass over the batch.
+"""
+
+from abc import ABC, abstractmethod
+from array import array
+from collections.abc import Iterator, Sequence
+from itertools import chain
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+
+from multikv_contract import Group, GroupId, Options, SlotMapping, Table
+from multikv_optimized.blocks import Pool
+from multikv_optimized.prefixes import Digests
+from multikv_optimized.sizes import ceil_div
+from multikv_optimized.slots import Lengths, MapSlots
+
+Row: TypeAlias = "array[int]"
+
+Claim: TypeAlias = tuple[int, int, bool, int]
+"""A chunk's place in the batch, a group's number, whether the row's last block must first be made
+private, and the number of blocks to append. Claims sort into the order in which blocks are taken.
+"""
+
+
+class Spans(NamedTuple):
+    """For each chunk of a batch: its request's length before, without the drafts, and after."""
+
+    starts: Lengths
+    certain: Lengths
+    ends: Lengths
+
+
+def new_row(blocks: Sequence[int] = ()) -> Row:
+    """A row of int32, so that a step's table is made by copying bytes."""
+    return array("i", blocks)
+
+
+def stack(rows: list[Row]) -> Table:
+    """A copy of the rows, padded with 0 to the widest."""
+    widths = list(map(len, rows))
+    widest = max(widths)
+    if min(widths) == widest:
+        joined = bytearray().join(rows)
+    else:
+        zeros = memoryview(new_row([0]) * widest)
+        padding = [zeros[width:] for width in widths]
+        joined = bytearray().join(chain.from_iterable(zip(rows, padding, strict=True)))
+    return np.frombuffer(joined, np.int32).reshape(len(rows), widest)
+
+
+class GroupRule(ABC):
+    """The rule of one group. `digests` is empty when there is no prefix caching."""
+
+    def __init__(
+        self, number: int, group: Group, pool: Pool, options: Options, map_slots: MapSlots
+    ) -> None:
+        self.number = number
+        self.id = GroupId(number)
+        self.pool = pool
+        self.block_tokens = group.block_tokens
+        self._group = group
+        self._options = options
+        self._map_slots = map_slots
+        self._tag = b"%d" % number
+
+    @abstractmethod
+    def wanted(self, prompt_tokens: int) -> int:
+        """The blocks that admission asks for."""
+
+    @abstractmethod
+    def hits(self, lengths: Sequence[int], digests: Digests) -> list[int]:
+        """Those of the ascending `lengths` for which this group has filed what it needs."""
+
+    @abstractmethod
+    def hit_row(self, length: int, digests: Digests) -> Row:
+        """The row of a hit."""
+
+    @abstractmethod
+    def claims(self, rows: list[Row], spans: Spans) -> list[Claim]:
+        """What the batch's rows need before they can be written."""
+
+    @abstractmethod
+    def slots(self, table: Table, spans: Spans) -> SlotMapping:
+        """The batch's slot mapping."""
+
+    @abstractmethod
+    def unsettled(self, spans: Spans) -> list[int]:
+        """The chunks for which `settle` may have work, if they have no drafts."""
+
+    @abstractmethod
+    def settle(self, row: Row, span: tuple[int, int, int], length: int, digests: Digests) -> None:
+        """Files and releases, now that the step over `span` has left `length` tokens."""
+
+    def hold(self, row: Row) -> None:
+        for block in filter(None, row):
+            self.pool.hold(block)
+
+    def release(self, row: Row) -> None:
+        for block in reversed(row):
+            if block:
+                self.pool.release(block)
+
+
+class PagedRule(GroupRule):
+    """`all`, `window` and `chunk`: column c holds the tokens from c * block_tokens."""
+
+    def wanted(self, prompt_tokens: int) -> int:
+        return min(self._group.blocks_per_request, ceil_div(prompt_tokens, self.block_tokens))
+
+    def hits(self, lengths: Sequence[int], digests: Digests) -> list[int]:
+        found = []
+        column = filed_from = 0
+        for length in lengths:
+            while column * self.block_tokens < length:
+                column += 1
+                if digests[column * self.block_tokens] + self._tag not in self.pool.filed:
+                    filed_from = column
+            if filed_from <= self._first_column(length):
+                found.append(length)
+            elif self._group.keep == "all":
+                break
+        return found
+
+    def hit_row(self, length: int, digests: Digests) -> Row:
+        first = self._first_column(length)
+        ends = range((first + 1) * self.block_tokens, length + 1, self.block_tokens)
+        return new_row([0] * first + [self.pool.filed[digests[end] + self._tag] for end in ends])
+
+    def claims(self, rows: list[Row], spans: Spans) -> list[Claim]:
+        # A partly filled block is never filed, so only another holder keeps it from being private.
+        holders = self.pool.holders
+        partial = (spans.starts % self.block_tokens).tolist()
+        missing = (spans.ends - 1) // self.block_tokens - (spans.starts - 1) // self.block_tokens
+        return [
+            (chunk, self.number, shared, count)
+            for chunk, count in enumerate(missing.tolist())
+            if (shared := partial[chunk] > 0 and holders[rows[chunk][-1]] > 1) or count
+        ]
+
+    def slots(self, table: Table, spans: Spans) -> SlotMapping:
+        return self._map_slots(table, spans.starts, spans.ends, self.block_tokens, False)
+
+    def unsettled(self, spans: Spans) -> list[int]:
+        starts, _, ends = spans
+        due = starts // self.block_tokens < ends // self.block_tokens
+        due &= self._options.prefix_caching
+        if span := self._group.span:
+            due |= self._first_columns(starts, span) < self._first_columns(ends, span)
+        return _places(due)
+
+    def settle(self, row: Row, span: tuple[int, int, int], length: int, digests: Digests) -> None:
+        start, block_tokens = span[0], self.block_tokens
+        if digests:
+            for column in range(start // block_tokens, length // block_tokens):
+                self.pool.file(row[column], digests[(column + 1) * block_tokens] + self._tag)
+        while (len(row) - 1) * block_tokens >= length:
+            self.pool.release(row.pop())
+        column = self._first_column(length) - 1
+        while column >= 0 and row[column]:
+            self.pool.release(row[column])
+            row[column] = 0
+            column -= 1
+
+    def _first_column(self, position: int) -> int:
+        """The column of the first token that `position` sees."""
+        span = self._group.span
+        if span is None:
+            return 0
+        behind = span - 1 if self._group.keep == "window" else position % span
+        return max(position - behind, 0) // self.block_tokens
+
+    def _first_columns(self, positions: Lengths, span: int) -> Lengths:
+        behind = span - 1 if self._group.keep == "window" else positions % span
+        return np.maximum(positions - behind, 0) // self.block_tokens
+
+
+class _OneBlockRule(GroupRule):
+    """Between steps a request holds one block, which stands for all its tokens."""
+
+    def wanted(self, prompt_tokens: int) -> int:
+        return 1
+
+    def hits(self, lengths: Sequence[int], digests: Digests) -> list[int]:
+        return [length for length in lengths if digests[length] + self._tag in self.pool.filed]
+
+    def hit_row(self, length: int, digests: Digests) -> Row:
+        return new_row([self.pool.filed[digests[length] + self._tag]])
+
+    def _claims(self, rows: list[Row], further: dict[int, int]) -> list[Claim]:
+        """Claims for a private first block, and for `further` blocks by chunk."""
+        holders, keys = self.pool.holders, self.pool.keys
+        return [
+            (chunk, self.number, bool(row), further.get(chunk, 0) + (not row))
+            for chunk, row in enumerate(rows)
+            if not row or holders[row[0]] > 1 or keys[row[0]] or chunk in further
+        ]
+
+    def _file(self, block: int, length: int, digests: Digests) -> None:
+        if digests and length % self.block_tokens == 0:
+            self.pool.file(block, digests[length] + self._tag)
+
+
+class RingRule(_OneBlockRule):
+    """`ring`: position p goes to place p % block_tokens."""
+
+    def claims(self, rows: list[Row], spans: Spans) -> list[Claim]:
+        return self._claims(rows, {})
+
+    def slots(self, table: Table, spans: Spans) -> SlotMapping:
+        return self._map_slots(table, spans.starts, spans.ends, self.block_tokens, True)
+
+    def unsettled(self, spans: Spans) -> list[int]:
+        return _places(spans.ends % self.block_tokens == 0) if self._options.prefix_caching else []
+
+    def settle(self, row: Row, span: tuple[int, int, int], length: int, digests: Digests) -> None:
+        self._file(row[0], length, digests)
+
+
+class StateRule(_OneBlockRule):
+    """`state`: during a step, the row has a further block for each checkpoint and each draft."""
+
+    def claims(self, rows: list[Row], spans: Spans) -> list[Claim]:
+        return self._claims(rows, {chunk: len(more) for chunk, more in self._further_states(spans)})
+
+    def slots(self, table: Table, spans: Spans) -> SlotMapping:
+        # The state at length n of a chunk follows the token at place origin + n of the batch.
+        token_ends = (spans.ends - spans.starts).cumsum()
+        origins = token_ends - spans.ends - 1
+        slots = np.zeros(token_ends[-1], np.int64)
+        slots[origins + spans.certain] = table[:, 0]
+        further = [
+            (chunk, column, length)
+            for chunk, lengths in self._further_states(spans)
+            for column, length in enumerate(lengths, start=1)
+        ]
+        if further:
+            chunks, columns, lengths = map(np.array, zip(*further, strict=True))
+            slots[origins[chunks] + lengths] = table[chunks, columns]
+        return slots
+
+    def unsettled(self, spans: Spans) -> list[int]:
+        crossed = spans.starts // self.block_tokens < spans.ends // self.block_tokens
+        return _places(crossed) if self._options.prefix_caching else []
+
+    def settle(self, row: Row, span: tuple[int, int, int], length: int, digests: Digests) -> None:
+        lengths = [span[1], *self._further(*span)]
+        for block, state_length in zip(row, lengths, strict=True):
+            if state_length <= length:
+                self._file(block, state_length, digests)
+        kept = row.pop(lengths.index(length))
+        self.release(row)
+        row[:] = new_row([kept])
+
+    def _further_states(self, spans: Spans) -> Iterator[tuple[int, list[int]]]:
+        """Each chunk of several tokens, with the lengths of its further states."""
+        for chunk in _places(spans.ends - spans.starts > 1):
+            yield chunk, self._further(*[lengths.item(chunk) for lengths in spans])
+
+    def _further(self, start: int, certain: int, end: int) -> list[int]:
+        drafts = range(certain + 1, end + 1)
+        if not self._options.prefix_caching:
+            return list(drafts)
+        between = range(start - start % self.block_tokens, certain, self.block_tokens)[1:]
+        return [*between[-1 - self._options.checkpoint_blocks :], *drafts]
+
+
+RULES: dict[str, type[GroupRule]] = {
+    "all": PagedRule,
+    "window": PagedRule,
+    "chunk": PagedRule,
+    "ring": RingRule,
+    "state": StateRule,
+}
+
+
+def _places(mask: "np.typing.NDArray[np.bool_]") -> list[int]:
+    places: list[int] = mask.nonzero()[0].tolist()
+    return places
