@@ -1,19 +1,40 @@
-"""From a model's `config.json` to the caches that an engine declares for it."""
+"""From a model's `config.json` to the caches that an engine declares for it.
 
-from collections.abc import Mapping
+docs/models.md lists the families and what is assumed of each. No code of the model's is run.
+"""
+
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Literal, cast
 
-from multikv_contract import Cache, Dtype, KvCache, LatentCache, StateCache, StateTensor, Topology
-from multikv_contract.fields import dtype_name
+from multikv_contract import BadInput, StateCache, Topology
+from multikv_models.families import FAMILIES, Family, gemma4
 from multikv_models.families.config import Config
+from multikv_models.families.declared import Declared
+from multikv_models.families.serving import (
+    Engine,
+    Serving,
+    asked_kv_dtype,
+    checkpoint_kv_dtype,
+    model_dtype,
+)
+from multikv_reference.sizes import page_bytes
 
-Roles = list[tuple[int, Cache]]
+MAX_DRAFT_TOKENS = 1024
+MAX_PAGE_BYTES = 2**40
+
+_ENGINES: dict[str, Engine] = {"vllm": "vllm", "vllm.cpp": "vllm.cpp"}
+
+# Under these kinds of rotary scaling, `max_position_embeddings` is the length before scaling.
+_STRETCHING_ROPES = ("linear", "dynamic")
 
 
 @dataclass(frozen=True)
 class Declaration:
-    """A topology, and what a plan of it needs to know about the model."""
+    """A topology, and what a plan of it needs to know about the model.
+
+    `max_len` is the model's own limit, and `checkpoint_blocks` applies with prefix caching.
+    `vllm_policy_refusal` is for a model that overrides vLLM's grouping: no family here does.
+    """
 
     topology: Topology
     max_len: int
@@ -26,133 +47,113 @@ def declare(
     config: Mapping[str, object],
     name: str,
     *,
-    engine: Literal["vllm", "vllm.cpp"] = "vllm",
+    engine: Engine = "vllm",
     tp: int = 1,
     kv_dtype: str | None = None,
     draft_tokens: int = 0,
+    block_tokens: int | None = None,
 ) -> Declaration:
-    """The caches of the model that `config` describes."""
-    asked = Config({"engine": engine, "tp": tp, "draft_tokens": draft_tokens})
-    asked.choice("engine", {"vllm.cpp": None})
-    asked.number("tp", most=1)
-    asked.number("draft_tokens", least=0, most=0)
-    text = Config(config)
-    if "text_config" in text:
-        text = text.section("text_config")
-    dtype = cast(Dtype, "bfloat16" if kv_dtype in (None, "auto") else dtype_name(kv_dtype))
-    families = {"glm5_next_text": _glm, "qwen4_exp_text": _qwen, "deepseek_v4": _deepseek}
-    roles = text.choice("model_type", families)(text, dtype)
-    groups = tuple(
-        tuple(cache.name for role, cache in roles if role == group)
-        for group in sorted({role for role, _ in roles})
+    """The caches that one of `tp` GPUs keeps for the model. Raises `BadInput`.
+
+    >>> config = {
+    ...     "model_type": "llama", "num_hidden_layers": 2, "hidden_size": 4096,
+    ...     "num_attention_heads": 32, "num_key_value_heads": 8, "max_position_embeddings": 8192,
+    ... }
+    >>> cache = declare(config, "small", tp=2, kv_dtype="fp8").topology.caches[1]
+    >>> cache.name, cache.heads, cache.key_dim, cache.dtype
+    ('model.layers.1.self_attn.attn', 4, 128, 'float8_e4m3fn')
+    """
+    options = {
+        "engine": engine,
+        "tp": tp,
+        "kv_dtype": kv_dtype,
+        "draft_tokens": draft_tokens,
+        "block_tokens": block_tokens,
+    }
+    if not isinstance(config, Mapping):
+        raise BadInput("must be a JSON object")
+    outer = Config(config)
+    text = outer.section("text_config") if "text_config" in outer else outer
+    family = _family(text)
+    serving, dtype_reason = _serving(Config(options), outer, text)
+    serving.share(text, "num_attention_heads")
+    declared = Declared(serving)
+    family(text, declared)
+    if not declared.caches:
+        raise BadInput("describes a model that keeps no cache")
+    for cache in declared.caches:
+        if page_bytes(cache) > MAX_PAGE_BYTES:
+            limit = f"the limit of {MAX_PAGE_BYTES >> 40} TiB"
+            raise BadInput(f"makes a page of {cache.name} larger than {limit}")
+    topology = Topology(
+        name=name,
+        caches=tuple(declared.caches),
+        groups=declared.published_groups() if serving.engine == "vllm.cpp" else None,
+        borrows=declared.borrows,
     )
-    topology = Topology(name=name, caches=tuple(cache for _, cache in roles), groups=groups)
-    return Declaration(topology, text.number("max_position_embeddings"), 0, ())
+    checkpoint_blocks = declared.checkpoint_blocks if serving.engine == "vllm" else 0
+    assumptions = _assumptions(declared, dtype_reason, checkpoint_blocks)
+    return Declaration(topology, _max_len(text), checkpoint_blocks, tuple(assumptions))
 
 
-_LINEAR = {
-    "linear_attention": True,
-    "full_attention": False,
-    "indexed_attention": False,
-    "deepseek_sparse_attention": False,
-}
+def _family(config: Config) -> Family:
+    model_type = config.text("model_type")
+    if model_type not in FAMILIES:
+        cause = f"the caches of {model_type[:60]!r} are not known; describe them in a topology file"
+        raise config.error("model_type", cause)
+    family = FAMILIES[model_type]
+    if config.section("per_layer_config").fields and family is not gemma4.declare:
+        raise config.error("per_layer_config", f"is not understood for {model_type}")
+    return family
 
 
-def _glm(config: Config, dtype: Dtype) -> Roles:
-    linear = config.section("linear_attn_config")
-    heads = linear.number("num_heads", config.number("linear_num_heads", 64))
-    dim = linear.number("head_dim", config.number("linear_head_dim", 128))
-    kernel = linear.number("short_conv_kernel_size", config.number("linear_conv_kernel_dim", 4))
-    tensors = (
-        StateTensor(shape=(3 * heads * dim, kernel - 1), dtype=dtype),
-        StateTensor(shape=(heads, dim, dim), dtype="float32"),
+def _serving(options: Config, outer: Config, text: Config) -> tuple[Serving, str]:
+    """The options, checked, and where the KV dtype came from."""
+    engine = options.choice("engine", _ENGINES)
+    asked = asked_kv_dtype(options)
+    quantized = None if asked else checkpoint_kv_dtype(outer) or checkpoint_kv_dtype(text)
+    dtype = "float32" if asked == "float32" else model_dtype(outer, text)
+    wrapped = engine == "vllm" and text is not outer
+    serving = Serving(
+        engine=engine,
+        tp=options.number("tp"),
+        model_dtype=dtype,
+        kv_dtype=asked or quantized or dtype,
+        kv_dtype_asked=asked is not None,
+        draft_tokens=options.number("draft_tokens", least=0, most=MAX_DRAFT_TOKENS),
+        block_tokens=options.number("block_tokens") if "block_tokens" in options else None,
+        prefix="language_model.model.layers" if wrapped else "model.layers",
     )
-    owns = config.layer_choices("indexer_types", {"full": True, "shared": False})
-    rows = [(0, "attn", config.number("kv_lora_rank"))]
-    indexer = (2, "indexer.k_cache", 2 * config.number("index_head_dim") + 1)
-    roles: Roles = []
-    for layer, recurrent in enumerate(config.layer_choices("layer_types", _LINEAR)):
-        if recurrent:
-            name = f"model.layers.{layer}.linear_attn"
-            roles.append((1, StateCache(name=name, layer=layer, block_tokens=64, tensors=tensors)))
-            continue
-        for role, suffix, width in [*rows, indexer] if owns[layer] else rows:
-            name = f"model.layers.{layer}.self_attn.{suffix}"
-            cache = LatentCache(name=name, layer=layer, block_tokens=64, dim=width, dtype=dtype)
-            roles.append((role, cache))
-    return roles
+    return serving, "as asked" if asked else "the checkpoint's" if quantized else "the model's"
 
 
-def _qwen(config: Config, dtype: Dtype) -> Roles:
-    keys, values = config.number("linear_num_key_heads"), config.number("linear_num_value_heads")
-    key, value = config.number("linear_key_head_dim"), config.number("linear_value_head_dim")
-    kernel = config.number("linear_conv_kernel_dim")
-    tensors = [
-        StateTensor(shape=(2 * keys * key + values * value, kernel - 1), dtype=dtype),
-        StateTensor(shape=(values, value, key), dtype="float32"),
-    ]
-    if config.each("ple_layer_ids", Config.number):
-        ngram = config.number("ngram_size")
-        channels = config.number("hc_count") * config.number("hidden_size")
-        history = (config.number("ple_conv_kernel_size") - 1) * ngram
-        tensors.append(StateTensor(shape=(channels, history), dtype=dtype))
-        tensors.append(StateTensor(shape=(ngram - 1,), dtype="int64"))
-    roles: Roles = []
-    for layer, recurrent in enumerate(config.layer_choices("layer_types", _LINEAR)):
-        prefix = f"model.layers.{layer}"
-        if recurrent:
-            name = f"{prefix}.linear_attn"
-            state = StateCache(name=name, layer=layer, block_tokens=16, tensors=tuple(tensors))
-            roles.append((1, state))
-            continue
-        kv = KvCache(
-            name=f"{prefix}.self_attn.attn",
-            layer=layer,
-            block_tokens=16,
-            heads=config.number("num_key_value_heads"),
-            key_dim=config.number("head_dim"),
-            dtype=dtype,
-        )
-        indexer = LatentCache(
-            name=f"{prefix}.self_attn.indexer.k_cache",
-            layer=layer,
-            block_tokens=16,
-            dim=config.number("indexer_head_dim"),
-            dtype=dtype,
-        )
-        roles += [(0, kv), (2, indexer)]
-    return roles
+def _max_len(config: Config) -> int:
+    length = config.number("max_position_embeddings")
+    rope = config.section(config.first("rope_parameters", "rope_scaling"))
+    kind = rope.text(rope.first("rope_type", "type"), "default")
+    if kind in _STRETCHING_ROPES and config.text("model_type") != "gemma3_text":
+        return max(int(length * rope.factor("factor")), 1)
+    return length
 
 
-def _deepseek(config: Config, dtype: Dtype) -> Roles:
-    sparse, heavy = "compressed_sparse_attention", "heavily_compressed_attention"
-    rates = config.section("compress_rates")
-    ratios = {sparse: rates.number(sparse, 4), heavy: rates.number(heavy, 128)}
-    kinds = config.layer_choices("layer_types", {k: k for k in (*ratios, "sliding_attention")})
-    dim, index_dim = config.number("head_dim"), config.number("index_head_dim")
-    roles: Roles = []
-
-    def add(role: int, suffix: str, dim: int, block: int, span: int = 0, ratio: int = 1) -> None:
-        cache = LatentCache(
-            name=f"model.layers.{layer}.attn{suffix}",
-            layer=layer,
-            dim=dim,
-            dtype="float32" if "state" in suffix else dtype,
-            block_tokens=block,
-            keep="window" if span else "all",
-            span=span or None,
-            tokens_per_row=ratio,
-        )
-        roles.append((role, cache))
-
-    for layer, kind in enumerate(kinds):  # noqa: B007
-        add(3, ".swa_cache", dim, 64, config.number("sliding_window"))
-        if kind == sparse:
-            add(0, "", dim, 256, ratio=ratios[kind])
-            add(4, ".compressor.state_cache", 4 * dim, 4, 2 * ratios[kind])
-            add(2, ".indexer.k_cache", index_dim, 256, ratio=ratios[kind])
-            add(5, ".indexer.compressor.state_cache", 4 * index_dim, 4, 2 * ratios[kind])
-        elif kind == heavy:
-            add(1, "", dim, 256, ratio=ratios[kind])
-            add(6, ".compressor.state_cache", 2 * dim, 8, ratios[kind])
-    return roles
+def _assumptions(declared: Declared, dtype_reason: str, checkpoint_blocks: int) -> Iterator[str]:
+    serving, caches = declared.serving, declared.caches
+    if serving.engine == "vllm":
+        yield "caches as vLLM 0.35.0 declares them on an H100"
+    elif declared.groups:
+        yield "caches and groups as vllm.cpp publishes them"
+    else:
+        yield "vllm.cpp is not modelled for this family: vLLM's caches, one group for each shape"
+    reason = declared.block_reason or ("as asked" if serving.block_tokens else "the default")
+    yield f"blocks of {max(cache.block_tokens for cache in caches):,} tokens: {reason}"
+    yield f"KV dtype {declared.kv_dtype_note or f'{serving.kv_dtype}: {dtype_reason}'}"
+    if serving.tp > 1:
+        yield f"the caches of one of {serving.tp} GPUs"
+    if serving.draft_tokens:
+        layers = len({cache.layer for cache in caches if cache.draft})
+        yield f"draft layers: {layers or 'none in the config; a separate model is not counted'}"
+    if declared.borrows:
+        yield f"layers that borrow another's cache: {len(declared.borrows)}"
+    if any(isinstance(cache, StateCache) for cache in caches):
+        yield f"checkpoint blocks with prefix caching: {checkpoint_blocks}"
+    yield from declared.assumptions

@@ -32,6 +32,10 @@ class Config:
     def __contains__(self, key: str) -> bool:
         return self.fields.get(key) is not None
 
+    def first(self, *keys: str) -> str:
+        """Which of a field's names the config uses; the first if it uses none."""
+        return next((key for key in keys if key in self), keys[0])
+
     def error(self, key: str, cause: str) -> BadInput:
         return BadInput(cause, self.path + key)
 
@@ -101,6 +105,10 @@ class Config:
     @property
     def layers(self) -> int:
         return self.number("num_hidden_layers", most=MAX_LAYERS)
+
+    def numbers(self, key: str) -> set[int]:
+        """A list of layer numbers. An absent one is empty."""
+        return set(self.each(key, Config.number)) if key in self else set()
 
     def per_layer(self, key: str, read: Callable[["Config", str], T]) -> list[T]:
         """A list's item for each layer. Items past the last layer are the draft layers'."""

@@ -1,0 +1,81 @@
+"""GLM-5.3-Flash: delta states, and latent attention over the rows that a pooling indexer picks."""
+
+from math import lcm
+
+from multikv_models.families.config import Config
+from multikv_models.families.declared import Declared, Layer, Row
+from multikv_models.families.latents import (
+    INDEXER,
+    borrow_indexer,
+    indexer_owners,
+    indexer_row,
+    latent_row,
+)
+from multikv_models.families.states import (
+    LATENT_BLOCK_STEP,
+    fit_states,
+    kimi_delta,
+    recurrent_layers,
+)
+
+_ATTENTION, _STATES, _INDEXERS = range(3)
+
+# The fewest pooled rows that the indexer's kernel takes as a page.
+_INDEXER_PAGE_ROWS = 32
+
+
+def declare(config: Config, declared: Declared) -> None:
+    drafts = declared.draft_layers(config, "num_nextn_predict_layers", False)
+    layers = declared.layers(recurrent_layers(config)) + drafts
+    (_vllm if declared.serving.engine == "vllm" else _vllm_cpp)(config, declared, layers)
+
+
+def _vllm(config: Config, declared: Declared, layers: list[tuple[Layer, bool]]) -> None:
+    """An indexer keeps pooled rows, and a ring of the keys and gates that are not pooled yet.
+
+    vLLM gives every attention layer an indexer, whatever `indexer_types` says.
+    """
+    serving = declared.serving
+    pool = config.number("index_kpool", least=2)
+    block = lcm(max(serving.block(multiple_of=64), LATENT_BLOCK_STEP), pool * _INDEXER_PAGE_ROWS)
+    ring = pool
+    while ring < pool + serving.draft_tokens:
+        ring *= 2
+    for layer, recurrent in layers:
+        if recurrent:
+            declared.state(layer, "self_attn", kimi_delta(config, serving), block_tokens=block)
+            continue
+        row = indexer_row(config, serving)
+        declared.latent(layer, INDEXER, row, block_tokens=block, tokens_per_row=pool)
+        declared.kv(
+            layer,
+            "self_attn.indexer.tail_cache",
+            1,
+            config.number("index_head_dim"),
+            block_tokens=ring,
+            dtype="float32" if serving.exact else "bfloat16",
+            keep="ring",
+        )
+        declared.latent(layer, "self_attn.attn", latent_row(config, serving), block_tokens=block)
+    declared.checkpoint_blocks = 1
+    fit_states(declared, block)
+
+
+def _vllm_cpp(config: Config, declared: Declared, layers: list[tuple[Layer, bool]]) -> None:
+    """An indexer keeps every raw row: a key, its pooling gates, and a mark that it is written."""
+    serving = declared.serving
+    block = serving.block(64)
+    raw = Row(2 * config.number("index_head_dim") + 1, serving.model_dtype)
+    owns, owner = indexer_owners(config), None
+    for layer, recurrent in layers:
+        if recurrent:
+            tensors = kimi_delta(config, serving)
+            declared.state(layer, "linear_attn", tensors, block_tokens=block, group=_STATES)
+            continue
+        row = latent_row(config, serving)
+        declared.latent(layer, "self_attn.attn", row, block_tokens=block, group=_ATTENTION)
+        if layer.draft or owns[layer.number]:
+            declared.latent(layer, INDEXER, raw, block_tokens=block, group=_INDEXERS)
+            owner = layer
+        else:
+            borrow_indexer(config, declared, layer, owner)
