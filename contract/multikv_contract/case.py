@@ -83,21 +83,31 @@ class Outcome(TypedDict, total=False):
 
 
 class Expect(TypedDict, total=False):
-    """Only the keys that are named are compared. `allocate` has one outcome for each event."""
+    """Only the keys that are named are compared. The last three have an item for each event.
+
+    `store`: for each cache, a checksum of the tags that its reads returned. `forward`: for each
+    chunk, the first logits of its last token. An event that is no step has an empty list.
+    """
 
     error: Literal["incompatible_pages", "out_of_memory"]
     plan: ExpectedPlan
     waste_at_most: float
     index: ExpectedIndex
     allocate: list[Outcome]
+    store: list[list[Count]]
+    forward: list[list[list[float]]]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Case(Record):
-    """`source` names what gave the expected values. Without `expect`, the invariants judge."""
+    """`source` names what gave the expected values. Without `expect`, the invariants judge.
+
+    `miniature` names the model that the forward level runs over the events.
+    """
 
     multikv: Version = FORMAT_VERSION
     source: str | None = None
+    miniature: Name | None = None
     topology: Topology
     options: Options
     events: tuple[Event, ...] = ()
@@ -114,10 +124,12 @@ class Case(Record):
             raise BadInput("stands in place of the other keys, not beside them", "expect.error")
         if not 1 <= self.expect.get("waste_at_most", 1) < float("inf"):
             raise BadInput("must be a finite number, at least 1", "expect.waste_at_most")
-        outcomes = self.expect.get("allocate")
-        if outcomes is not None and (not outcomes or len(outcomes) != len(self.events)):
-            cause = f"has {len(outcomes)} outcomes for {len(self.events)} events"
-            raise BadInput(cause, "expect.allocate")
+        for level, items in self.expect.items():
+            if isinstance(items, list) and (not items or len(items) != len(self.events)):
+                cause = f"has {len(items)} items for {len(self.events)} events"
+                raise BadInput(cause, f"expect.{level}")
+        if "forward" in self.expect and self.miniature is None:
+            raise BadInput("is needed by expect.forward", "miniature")
         names = {cache.name for cache in self.topology.caches}
         for name in self.expect.get("plan", {}).get("pages", {}):
             if name not in names:

@@ -51,9 +51,9 @@ class ListAllocator:
         self._groups, self._options = plan.groups, options
         self._requests: dict[str, Request] = {}
         if plan.num_blocks is None:
-            self._pools = [Pool(group.num_blocks or 0) for group in plan.groups]
+            self.pools = [Pool(group.num_blocks or 0) for group in plan.groups]
         else:
-            self._pools = [Pool(plan.num_blocks)]
+            self.pools = [Pool(plan.num_blocks)]
 
     def admit(self, request: str, prompt: Sequence[int]) -> int:
         self._check_new(request)
@@ -125,7 +125,7 @@ class ListAllocator:
         hit = longest_hit // unit * unit
         while (columns := self._filed_columns(prompt[:hit])) is None:
             hit -= unit
-        for pool in self._pools:
+        for pool in self.pools:
             wanted, available = 0, pool.num_free()
             for number, group in enumerate(self._groups):
                 if self._pool(number) is pool:
@@ -209,15 +209,15 @@ class ListAllocator:
         return Step(starts, ends, tables, slots, copies)
 
     def _pool(self, group: int) -> Pool:
-        return self._pools[group if len(self._pools) > 1 else 0]
+        return self.pools[group if len(self.pools) > 1 else 0]
 
     @contextmanager
     def _all_or_nothing(self) -> Iterator[None]:
-        before = dict(self._requests), [pool.copy() for pool in self._pools]
+        before = dict(self._requests), [pool.copy() for pool in self.pools]
         try:
             yield
         except PoolFull:
-            self._requests, self._pools = before
+            self._requests, self.pools = before
             raise
 
     def _known(self, request: str) -> Request:

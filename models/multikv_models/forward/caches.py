@@ -1,0 +1,112 @@
+"""What a token mixer sees of one step: its tokens, and every cache by name."""
+
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import silu
+
+from multikv_contract import (
+    Chunk,
+    Index,
+    PagedSlot,
+    Pooled,
+    Pooling,
+    RecurrentSlot,
+    Selection,
+    Step,
+    Store,
+)
+
+Module = Any  # a module of transformers: its attributes have no useful static type
+
+
+class Caches:
+    """Tensors are [tokens, ...], on the device of the model."""
+
+    def __init__(
+        self,
+        chunks: Sequence[Chunk],
+        step: Step,
+        index: Index,
+        store: Store,
+        names: Collection[str],
+        device: torch.device,
+    ) -> None:
+        self.store, self._index, self._names = store, index, names
+        self._spans = list(zip(step.starts, step.ends, strict=True))
+        self.tokens = torch.tensor([t for chunk in chunks for t in chunk.tokens], device=device)
+        self.positions = self.run_positions(1)
+
+    def paged(self, name: str) -> PagedSlot:
+        return self._index.resolve(name).paged
+
+    def state(self, name: str) -> RecurrentSlot:
+        return self._index.resolve(name).recurrent
+
+    def run_positions(self, ratio: int, *, from_start: bool = False) -> Tensor:
+        """The first position of each run that this step completes, or of every completed run."""
+        runs = [
+            run
+            for start, end in self._spans
+            for run in range(0 if from_start else start // ratio, end // ratio)
+        ]
+        return torch.tensor(runs, dtype=torch.int64, device=self.tokens.device) * ratio
+
+    def convolve(self, name: str, tensor: int, conv: Module, values: Tensor) -> Tensor:
+        """A causal depthwise convolution and SiLU, whose history is a tensor of a state."""
+        windows = self.store.taps(self.state(name), tensor, values)
+        return silu((windows[..., :: conv.dilation[0]] * conv.weight[:, 0]).sum(dim=-1))
+
+    def indexer_keys(
+        self,
+        indexer: str,
+        raw: Tensor,
+        pooling: Pooling,
+        finish: Callable[[Tensor, Tensor], Tensor],
+    ) -> PagedSlot | Pooled:
+        """Keeps the step's raw indexer rows, and gives the pooled keys to select from.
+
+        With a ring, raw rows pass through it and pooled rows are kept. Without one, every raw row
+        is kept and pooled again. `finish` turns pooled rows and their positions into keys.
+        """
+        kept, ratio = self.paged(f"{indexer}.k_cache"), pooling.ratio
+        if f"{indexer}.tail_cache" in self._names:
+            pooled = self.pool(self.paged(f"{indexer}.tail_cache"), raw, pooling)
+            self.store.write(kept, finish(pooled, self.run_positions(ratio)))
+            return kept
+        longest = max(start for start, _ in self._spans)
+        pooled = self.pool(kept, raw, replace(pooling, again=longest))
+        return Pooled(finish(pooled, self.run_positions(ratio, from_start=True)), ratio)
+
+    def pool(self, slot: PagedSlot, raw: Tensor, pooling: Pooling) -> Tensor:
+        """Pools the completed runs, then keeps the raw rows."""
+        pooled = self.store.pool(slot, raw, pooling)
+        self.store.write(slot, raw)
+        return pooled
+
+    def tokens_of_runs(self, runs: Selection, ratio: int) -> Selection:
+        """The tokens of the selected runs, then those of the run that is not yet complete."""
+        tail = (self.positions + 1) // ratio
+        starts = torch.cat([runs.rows, runs.rows[:, :1]], dim=1).long()
+        starts.scatter_(1, runs.counts.long()[:, None], tail[:, None])
+        rows = (starts[..., None] * ratio + torch.arange(ratio, device=tail.device)).flatten(1)
+        counts = runs.counts * ratio + (self.positions + 1) % ratio
+        unused = torch.arange(rows.shape[1], device=tail.device) >= counts[:, None]
+        return Selection(rows.masked_fill(unused, 0).int(), counts.int())
+
+
+def unit_length(vectors: Tensor) -> Tensor:
+    """The delta rule's normalization of queries and keys."""
+    return vectors * (vectors.square().sum(dim=-1, keepdim=True) + 1e-6).rsqrt()
+
+
+def through_streams(
+    connection: Module, norm: Module, block: Callable[[Tensor], Tensor], streams: Tensor
+) -> Tensor:
+    """One sublayer between the hyper-connections of GLM and DeepSeek: [tokens, streams, width]."""
+    spread, mix, merged = (part[0] for part in connection(streams[None].contiguous()))
+    result: Tensor = spread[..., None] * block(norm(merged))[:, None] + mix.mT @ streams
+    return result
