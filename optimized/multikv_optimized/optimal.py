@@ -86,7 +86,8 @@ class _Search:
     def _trials(self) -> Iterator[tuple[_Score, int]]:
         """Scores that keep to `max_groups`, each with its limit. The lowest bound goes first."""
         widest = ceil_div(max(map(width, self._buckets)), self._unit)
-        narrowest = ceil_div(self._largest_page, self._unit)
+        mean_width = ceil_div(sum(map(width, self._buckets)), self.most_groups)
+        narrowest = ceil_div(max(self._largest_page, mean_width), self._unit)
         blocks = sum(self._wants)
         best = _Score(widest * blocks, len(self._buckets), widest)
         yield best, widest
