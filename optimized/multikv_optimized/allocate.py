@@ -6,6 +6,7 @@ Every event is checked in full, its need for blocks included, before it changes 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 from math import lcm
 
 import numpy as np
@@ -34,13 +35,17 @@ from multikv_optimized.tables import RULES, Claim, GroupRule, Row, Spans, new_ro
 
 @dataclass(slots=True)
 class _Request:
-    """`tokens` ends with the `drafts` of the last step, which began at length `start`."""
+    """`tokens` ends with the `drafts` of the last step, which began at length `start`.
+
+    `forked` says that it has been the parent or the child of a fork since that step.
+    """
 
     tokens: list[int]
     rows: list[Row]
     prefix: PrefixHash = field(default_factory=PrefixHash)
     start: int = 0
     drafts: int = 0
+    forked: bool = False
     preempted: bool = False
 
 
@@ -61,7 +66,11 @@ class TableAllocator:
         ]
         self._groups = Container(GroupId, self._rules)
         self._options = options
-        self._block_sizes = {group.block_tokens for group in plan.groups}
+        sizes = {group.block_tokens for group in plan.groups}
+        self._hit_multiple = lcm(*sizes)
+        self._digest_steps = [
+            size for size in sizes if all(size % other for other in sizes if other < size)
+        ]
         self._requests: dict[str, _Request] = {}
 
     def admit(self, request: str, prompt: Sequence[int]) -> int:
@@ -76,18 +85,18 @@ class TableAllocator:
         requests = self._check_batch(chunks)
         starts = [len(request.tokens) for request in requests]
         ends = [start + len(chunk.tokens) for start, chunk in zip(starts, chunks, strict=True)]
-        certain = [end - chunk.drafts for end, chunk in zip(ends, chunks, strict=True)]
-        spans = Spans(*np.array([starts, certain, ends], np.int64))
-        rows = [[request.rows[rule.number] for request in requests] for rule in self._rules]
-        claims = sorted(
-            claim for rule in self._rules for claim in rule.claims(rows[rule.number], spans)
-        )
+        drafts = np.array([chunk.drafts for chunk in chunks], np.int64)
+        end_array = np.array(ends, np.int64)
+        spans = Spans(np.array(starts, np.int64), end_array - drafts, end_array)
+        forked = np.array([request.forked for request in requests])
+        rows = list(zip(*[request.rows for request in requests], strict=True))
+        claims = sorted(chain.from_iterable(rule.claims(spans, forked) for rule in self._rules))
         self._require_room(claims, rows)
 
         copies = self._take(claims, rows)
         for request, chunk, start in zip(requests, chunks, starts, strict=True):
             request.tokens.extend(chunk.tokens)
-            request.start, request.drafts = start, chunk.drafts
+            request.start, request.drafts, request.forked = start, chunk.drafts, False
         tables = [stack(group_rows) for group_rows in rows]
         slots = [rule.slots(tables[rule.number], spans) for rule in self._rules]
         self._settle_batch(requests, spans)
@@ -102,13 +111,17 @@ class TableAllocator:
                 f"{request!r} has {running.drafts} drafts, so a rollback cannot drop {tokens}"
             )
         if running.drafts:
-            self._settle(running, self._rules, dropped=tokens)
+            length = len(running.tokens) - tokens
+            self._settle(running, self._rules, length)
+            del running.tokens[length:]
+            running.drafts = 0
 
     def fork(self, request: str, child: str) -> None:
         parent = self._settled(request)
         self._require_unused(child)
         rows = [new_row(row) for row in parent.rows]
-        self._add(child, _Request(parent.tokens.copy(), rows, parent.prefix.fork()))
+        self._add(child, _Request(parent.tokens.copy(), rows, parent.prefix.fork(), forked=True))
+        parent.forked = True
 
     def preempt(self, request: str) -> None:
         running = self._running(request)
@@ -144,8 +157,9 @@ class TableAllocator:
         return request
 
     def _settled(self, name: str) -> _Request:
-        request = self._running(name)
-        if request.drafts:
+        request = self._requests.get(name)
+        if request is None or request.preempted or request.drafts:
+            self._running(name)
             raise OutOfTurn(f"{name!r} has drafts: a rollback must come first")
         return request
 
@@ -193,19 +207,18 @@ class TableAllocator:
         return hit
 
     def _find_hit(self, prompt: Sequence[int], longest: int) -> tuple[int, list[Row]]:
-        common = lcm(*self._block_sizes)
         # Without prefix caching nothing is filed, so any digest misses and none is worth computing.
         digests: Digests = defaultdict(bytes)
         if self._options.prefix_caching:
-            digests = PrefixHash().advance(prompt, 0, longest, self._block_sizes)
-        lengths: Sequence[int] = range(common, longest + 1, common)
+            digests = PrefixHash().advance(prompt, 0, longest, self._digest_steps)
+        lengths: Sequence[int] = range(self._hit_multiple, longest + 1, self._hit_multiple)
         for rule in self._rules:
             lengths = rule.hits(lengths, digests)
         if not lengths:
             return 0, self._empty_rows()
         return lengths[-1], [rule.hit_row(lengths[-1], digests) for rule in self._rules]
 
-    def _require_room(self, claims: list[Claim], rows: list[list[Row]]) -> None:
+    def _require_room(self, claims: list[Claim], rows: Sequence[Sequence[Row]]) -> None:
         """Counts what `_take` would take.
 
         The last holder of a block frees it before it takes the copy, which then costs nothing.
@@ -233,7 +246,7 @@ class TableAllocator:
                     f"and the pool of group {rule.number} has {rule.pool.num_free} free"
                 )
 
-    def _take(self, claims: list[Claim], rows: list[list[Row]]) -> list[Copy]:
+    def _take(self, claims: list[Claim], rows: Sequence[Sequence[Row]]) -> list[Copy]:
         copies = []
         for chunk, group, rewrites, count in claims:
             rule, row = self._rules[group], rows[group][chunk]
@@ -248,24 +261,22 @@ class TableAllocator:
         return copies
 
     def _settle_batch(self, requests: list[_Request], spans: Spans) -> None:
-        due: dict[int, list[GroupRule]] = {}
+        due: defaultdict[int, list[GroupRule]] = defaultdict(list)
         for rule in self._rules:
             for chunk in rule.unsettled(spans):
-                due.setdefault(chunk, []).append(rule)
+                due[chunk].append(rule)
         for chunk in sorted(due):
-            if not requests[chunk].drafts:
-                self._settle(requests[chunk], due[chunk], dropped=0)
+            request = requests[chunk]
+            if not request.drafts:
+                self._settle(request, due[chunk], len(request.tokens))
 
-    def _settle(self, request: _Request, rules: Iterable[GroupRule], dropped: int) -> None:
-        end = len(request.tokens)
-        span, length = (request.start, end - request.drafts, end), end - dropped
-        del request.tokens[length:]
-        request.drafts = 0
+    def _settle(self, request: _Request, rules: Iterable[GroupRule], length: int) -> None:
+        """Settles the request's last step at `length` tokens, in these groups."""
+        start, end = request.start, len(request.tokens)
+        span = start, end - request.drafts, end
         digests: Digests = {}
         if self._options.prefix_caching:
-            digests = request.prefix.advance(
-                request.tokens, request.start, length, self._block_sizes
-            )
+            digests = request.prefix.advance(request.tokens, start, length, self._digest_steps)
         for rule in rules:
             rule.settle(request.rows[rule.number], span, length, digests)
 

@@ -1,16 +1,16 @@
 """What each kind of group does to its block tables: one class for each kind of retention.
 
 A *row* is one request's table in one group. In a decode step most rows need nothing, so each class
-first picks out those that do, in one pass over the batch.
+first picks out those that do, from the lengths of the whole batch at once.
 """
 
 from abc import ABC, abstractmethod
 from array import array
-from collections.abc import Iterator, Sequence
-from itertools import chain
+from collections.abc import Sequence
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
+from numpy.typing import NDArray
 
 from multikv_contract import Group, GroupId, Options, SlotMapping, Table
 from multikv_optimized.blocks import Pool
@@ -19,10 +19,11 @@ from multikv_optimized.sizes import ceil_div
 from multikv_optimized.slots import Lengths, MapSlots
 
 Row: TypeAlias = "array[int]"
+Mask: TypeAlias = NDArray[np.bool_]
 
 Claim: TypeAlias = tuple[int, int, bool, int]
-"""A chunk's place in the batch, a group's number, whether the row's last block must first be made
-private, and the number of blocks to append. Claims sort into the order in which blocks are taken.
+"""A chunk's place in the batch, a group's number, whether the step writes to a last block that may
+not be private, and the number of blocks to append. Claims sort into the order of taking.
 """
 
 
@@ -39,16 +40,15 @@ def new_row(blocks: Sequence[int] = ()) -> Row:
     return array("i", blocks)
 
 
-def stack(rows: list[Row]) -> Table:
+def stack(rows: Sequence[Row]) -> Table:
     """A copy of the rows, padded with 0 to the widest."""
-    widths = list(map(len, rows))
+    widths = set(map(len, rows))
     widest = max(widths)
-    if min(widths) == widest:
+    if len(widths) == 1:
         joined = bytearray().join(rows)
     else:
-        zeros = memoryview(new_row([0]) * widest)
-        padding = [zeros[width:] for width in widths]
-        joined = bytearray().join(chain.from_iterable(zip(rows, padding, strict=True)))
+        row_bytes = widest * rows[0].itemsize
+        joined = bytearray().join([row.tobytes().ljust(row_bytes, b"\0") for row in rows])
     return np.frombuffer(joined, np.int32).reshape(len(rows), widest)
 
 
@@ -80,8 +80,12 @@ class GroupRule(ABC):
         """The row of a hit."""
 
     @abstractmethod
-    def claims(self, rows: list[Row], spans: Spans) -> list[Claim]:
-        """What the batch's rows need before they can be written."""
+    def claims(self, spans: Spans, forked: Mask) -> list[Claim]:
+        """What the batch's rows need. `forked` marks the requests in a fork since their last step.
+
+        A step leaves its last block private. Only a fork can then share it, and only a length
+        that is a multiple of the block size can file it.
+        """
 
     @abstractmethod
     def slots(self, table: Table, spans: Spans) -> SlotMapping:
@@ -100,9 +104,16 @@ class GroupRule(ABC):
             self.pool.hold(block)
 
     def release(self, row: Row) -> None:
-        for block in reversed(row):
-            if block:
-                self.pool.release(block)
+        for block in filter(None, reversed(row)):
+            self.pool.release(block)
+
+    def _claims(self, rewrites: Mask, counts: Lengths) -> list[Claim]:
+        (chunks,) = (rewrites | counts).nonzero()
+        claimed = chunks.tolist(), rewrites[chunks].tolist(), counts[chunks].tolist()
+        return [
+            (chunk, self.number, rewrite, count)
+            for chunk, rewrite, count in zip(*claimed, strict=True)
+        ]
 
 
 class PagedRule(GroupRule):
@@ -130,16 +141,9 @@ class PagedRule(GroupRule):
         ends = range((first + 1) * self.block_tokens, length + 1, self.block_tokens)
         return new_row([0] * first + [self.pool.filed[digests[end] + self._tag] for end in ends])
 
-    def claims(self, rows: list[Row], spans: Spans) -> list[Claim]:
-        # A partly filled block is never filed, so only another holder keeps it from being private.
-        holders = self.pool.holders
-        partial = (spans.starts % self.block_tokens).tolist()
+    def claims(self, spans: Spans, forked: Mask) -> list[Claim]:
         missing = (spans.ends - 1) // self.block_tokens - (spans.starts - 1) // self.block_tokens
-        return [
-            (chunk, self.number, shared, count)
-            for chunk, count in enumerate(missing.tolist())
-            if (shared := partial[chunk] > 0 and holders[rows[chunk][-1]] > 1) or count
-        ]
+        return self._claims(forked & (spans.starts % self.block_tokens > 0), missing)
 
     def slots(self, table: Table, spans: Spans) -> SlotMapping:
         return self._map_slots(table, spans.starts, spans.ends, self.block_tokens, False)
@@ -190,14 +194,13 @@ class _OneBlockRule(GroupRule):
     def hit_row(self, length: int, digests: Digests) -> Row:
         return new_row([self.pool.filed[digests[length] + self._tag]])
 
-    def _claims(self, rows: list[Row], further: dict[int, int]) -> list[Claim]:
-        """Claims for a private first block, and for `further` blocks by chunk."""
-        holders, keys = self.pool.holders, self.pool.keys
-        return [
-            (chunk, self.number, bool(row), further.get(chunk, 0) + (not row))
-            for chunk, row in enumerate(rows)
-            if not row or holders[row[0]] > 1 or keys[row[0]] or chunk in further
-        ]
+    def claims(self, spans: Spans, forked: Mask) -> list[Claim]:
+        empty = spans.starts == 0
+        rewrites = ~empty & (forked | (spans.starts % self.block_tokens == 0))
+        return self._claims(rewrites, empty + self._further_blocks(spans))
+
+    def _further_blocks(self, spans: Spans) -> Lengths:
+        return np.zeros_like(spans.starts)
 
     def _file(self, block: int, length: int, digests: Digests) -> None:
         if digests and length % self.block_tokens == 0:
@@ -206,9 +209,6 @@ class _OneBlockRule(GroupRule):
 
 class RingRule(_OneBlockRule):
     """`ring`: position p goes to place p % block_tokens."""
-
-    def claims(self, rows: list[Row], spans: Spans) -> list[Claim]:
-        return self._claims(rows, {})
 
     def slots(self, table: Table, spans: Spans) -> SlotMapping:
         return self._map_slots(table, spans.starts, spans.ends, self.block_tokens, True)
@@ -223,23 +223,22 @@ class RingRule(_OneBlockRule):
 class StateRule(_OneBlockRule):
     """`state`: during a step, the row has a further block for each checkpoint and each draft."""
 
-    def claims(self, rows: list[Row], spans: Spans) -> list[Claim]:
-        return self._claims(rows, {chunk: len(more) for chunk, more in self._further_states(spans)})
-
     def slots(self, table: Table, spans: Spans) -> SlotMapping:
         # The state at length n of a chunk follows the token at place origin + n of the batch.
         token_ends = (spans.ends - spans.starts).cumsum()
         origins = token_ends - spans.ends - 1
         slots = np.zeros(token_ends[-1], np.int64)
         slots[origins + spans.certain] = table[:, 0]
-        further = [
-            (chunk, column, length)
-            for chunk, lengths in self._further_states(spans)
-            for column, length in enumerate(lengths, start=1)
-        ]
-        if further:
-            chunks, columns, lengths = map(np.array, zip(*further, strict=True))
-            slots[origins[chunks] + lengths] = table[chunks, columns]
+        if table.shape[1] > 1:
+            chunks, further = table[:, 1:].nonzero()
+            certain, checkpoints = spans.certain[chunks], self._checkpoints(spans)[chunks]
+            lengths = np.where(
+                further < checkpoints,
+                ((certain - 1) // self.block_tokens + 1 - checkpoints + further)
+                * self.block_tokens,
+                certain + 1 + further - checkpoints,
+            )
+            slots[origins[chunks] + lengths] = table[chunks, 1 + further]
         return slots
 
     def unsettled(self, spans: Spans) -> list[int]:
@@ -247,7 +246,10 @@ class StateRule(_OneBlockRule):
         return _places(crossed) if self._options.prefix_caching else []
 
     def settle(self, row: Row, span: tuple[int, int, int], length: int, digests: Digests) -> None:
-        lengths = [span[1], *self._further(*span)]
+        _, certain, end = span
+        checkpoints = len(row) - 1 - (end - certain)
+        first = (ceil_div(certain, self.block_tokens) - checkpoints) * self.block_tokens
+        lengths = [certain, *range(first, certain, self.block_tokens), *range(certain + 1, end + 1)]
         for block, state_length in zip(row, lengths, strict=True):
             if state_length <= length:
                 self._file(block, state_length, digests)
@@ -255,17 +257,14 @@ class StateRule(_OneBlockRule):
         self.release(row)
         row[:] = new_row([kept])
 
-    def _further_states(self, spans: Spans) -> Iterator[tuple[int, list[int]]]:
-        """Each chunk of several tokens, with the lengths of its further states."""
-        for chunk in _places(spans.ends - spans.starts > 1):
-            yield chunk, self._further(*[lengths.item(chunk) for lengths in spans])
+    def _further_blocks(self, spans: Spans) -> Lengths:
+        return self._checkpoints(spans) + spans.ends - spans.certain
 
-    def _further(self, start: int, certain: int, end: int) -> list[int]:
-        drafts = range(certain + 1, end + 1)
-        if not self._options.prefix_caching:
-            return list(drafts)
-        between = range(start - start % self.block_tokens, certain, self.block_tokens)[1:]
-        return [*between[-1 - self._options.checkpoint_blocks :], *drafts]
+    def _checkpoints(self, spans: Spans) -> Lengths:
+        """How many multiples of the block size, strictly inside each chunk, get a state."""
+        inside = (spans.certain - 1) // self.block_tokens - spans.starts // self.block_tokens
+        most = 1 + self._options.checkpoint_blocks if self._options.prefix_caching else 0
+        return np.minimum(inside, min(most, self._options.step_tokens))
 
 
 RULES: dict[str, type[GroupRule]] = {
@@ -277,6 +276,6 @@ RULES: dict[str, type[GroupRule]] = {
 }
 
 
-def _places(mask: "np.typing.NDArray[np.bool_]") -> list[int]:
+def _places(mask: Mask) -> list[int]:
     places: list[int] = mask.nonzero()[0].tolist()
     return places
