@@ -128,7 +128,8 @@ def _serving(options: Config, outer: Config, text: Config) -> tuple[Serving, str
 
 
 def _max_len(config: Config) -> int:
-    length = config.number("max_position_embeddings")
+    key = "model_max_length" if "model_max_length" in config else "max_position_embeddings"
+    length = config.number(key)
     rope = config.section(config.first("rope_parameters", "rope_scaling"))
     kind = rope.text(rope.first("rope_type", "type"), "default")
     if kind in _STRETCHING_ROPES and config.text("model_type") != "gemma3_text":
