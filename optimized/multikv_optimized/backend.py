@@ -10,7 +10,7 @@ from multikv_optimized import paths
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from multikv_optimized.kernels import Kernels
+    from multikv_optimized.kernels.protocol import Kernels
 
 
 class OptimizedBackend:

@@ -1,0 +1,163 @@
+"""A step as the arrays that kernels read.
+
+A *recipe* is a function from a batch to one such array. Every layer of a model asks for the same
+few, so each is computed once a step.
+"""
+
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
+from multikv_contract import BadInput, Index, Step, Unsupported
+from multikv_optimized.kernels.geometry import LONGEST, Addressing, Retention, Rows
+
+Array = NDArray[Any]
+Recipe = tuple[Callable[..., Any], *tuple[Hashable, ...]]
+
+
+class Batch:
+    """`batch[recipe, *arguments]` is `recipe(batch, *arguments)`, remembered."""
+
+    def __init__(self, step: Step, index: Index) -> None:
+        self.step, self.index = step, index
+        self.starts = np.array(step.starts, dtype=np.int64)
+        self.ends = np.array(step.ends, dtype=np.int64)
+        if self.starts.shape != self.ends.shape:
+            raise BadInput(f"has {len(self.ends)} entries for {len(self.starts)} starts", "ends")
+        self.lengths = self.ends - self.starts
+        if min(self.starts.min(initial=0), self.lengths.min(initial=0)) < 0:
+            raise BadInput("must be at least 0, and no more than ends", "starts")
+        self.chunks = len(self.starts)
+        self.tokens = int(self.lengths.sum())
+        self.longest_chunk = int(self.lengths.max(initial=0))
+        self.longest_request = int(self.ends.max(initial=0))
+        if self.longest_request > LONGEST:
+            raise Unsupported(f"a request is longer than {LONGEST} tokens")
+        self._made: dict[Recipe, Any] = {}
+
+    def __getitem__(self, recipe: Recipe) -> Any:
+        made = self._made.get(recipe)
+        if made is None:
+            made = self._made[recipe] = recipe[0](self, *recipe[1:])
+        return made
+
+
+def power_of_two(number: int) -> int:
+    """The least power of two that is at least `number`."""
+    return 1 << max(number - 1, 0).bit_length()
+
+
+def _before(counts: Array) -> Array:
+    before: Array = np.cumsum(counts) - counts
+    return before
+
+
+def _spread(counts: Array) -> tuple[Array, Array]:
+    """For each of the `counts[c]` items of every chunk c: its chunk, and its place in the chunk."""
+    owners = np.repeat(np.arange(len(counts)), counts)
+    return owners, np.arange(len(owners)) - _before(counts)[owners]
+
+
+def _columns(*columns: Array) -> Array:
+    table = np.empty((len(columns[0]), len(columns)), dtype=np.int32)
+    for number, column in enumerate(columns):
+        table[:, number] = column
+    return table
+
+
+def chunk_spans(batch: Batch) -> Array:
+    """[chunks, 3]: first token, number of tokens, first position."""
+    return _columns(_before(batch.lengths), batch.lengths, batch.starts)
+
+
+def token_places(batch: Batch) -> Array:
+    """[tokens, 3]: chunk, place in the chunk, position."""
+    chunks, places = _spread(batch.lengths)
+    return _columns(chunks, places, batch.starts[chunks] + places)
+
+
+def token_tiles(batch: Batch, size: int) -> Array:
+    """[tiles, 3]: first token, number of tokens (at most `size`), chunk."""
+    chunks, places = _spread(-(-batch.lengths // size))
+    skipped = places * size
+    counts = np.minimum(batch.lengths[chunks] - skipped, size)
+    return _columns(_before(batch.lengths)[chunks] + skipped, counts, chunks)
+
+
+def visible_rows(batch: Batch, retention: Retention) -> Array:
+    """[tokens, 2]: the first row that a token sees, and the one after its last."""
+    keep, span, tokens_per_row = retention
+    positions = batch[token_places,][:, 2]
+    if keep == "window":
+        oldest = np.maximum(positions - (span - 1), 0)
+    elif keep == "chunk":
+        oldest = positions - positions % span
+    else:
+        oldest = np.zeros_like(positions)
+    return _columns(oldest // tokens_per_row, (positions + 1) // tokens_per_row)
+
+
+def closing_tokens(batch: Batch, tokens_per_row: int) -> Array:
+    """[new rows]: the token that completes each."""
+    positions = batch[token_places,][:, 2]
+    return np.flatnonzero((positions + 1) % tokens_per_row == 0).astype(np.int32)
+
+
+def pooled_runs(batch: Batch, tokens_per_row: int, ratio: int, again: int) -> Array:
+    """[runs, 4]: chunk, first row; the chunk's first new row, and its place among the step's."""
+    old, now = batch.starts // tokens_per_row, batch.ends // tokens_per_row
+    first_run = np.maximum(old - again, 0) // ratio
+    chunks, places = _spread(now // ratio - first_run)
+    first_rows = (first_run[chunks] + places) * ratio
+    return _columns(chunks, first_rows, old[chunks], _before(now - old)[chunks])
+
+
+def block_table(batch: Batch, where: Addressing) -> Array:
+    """[chunks, columns]. Columns are a power of two, so that a launch seldom changes shape."""
+    field = f"tables[{where.group.value}]"
+    given = batch.index.block_table_for_group(where.group)
+    needed = 1 if where.one_column else -(-batch.longest_request // where.block_tokens)
+    if given is None or given.ndim != 2 or len(given) != batch.chunks or given.shape[1] < needed:
+        found = "none" if given is None else list(given.shape)
+        raise BadInput(f"must be at least [{batch.chunks}, {needed}], not {found}", field)
+    table = np.zeros((batch.chunks, power_of_two(needed)), dtype=np.int32)
+    table[:, :needed] = given[:, :needed]
+    _check_range(table, where.num_blocks, field)
+    return table
+
+
+def loose_table(batch: Batch, tokens_per_row: int) -> Array:
+    """[chunks, 1]: where each request's rows start among keys that no cache keeps."""
+    return _columns(_before(batch.ends // tokens_per_row))
+
+
+def table_of(cache: Rows) -> Recipe:
+    if cache.addressing is None:
+        return loose_table, cache.retention.tokens_per_row
+    return block_table, cache.addressing
+
+
+def slot_mapping(batch: Batch, where: Addressing, slots_per_block: int) -> Array | Tensor:
+    """[tokens], int64. One that is on a GPU stays there unread: the kernels check its range."""
+    field = f"slots[{where.group.value}]"
+    if where.group.value >= len(batch.step.slots):
+        raise BadInput("is missing", field)
+    slots = batch.step.slots[where.group.value]
+    if tuple(slots.shape) != (batch.tokens,):
+        raise BadInput(f"must be [{batch.tokens}], not {list(slots.shape)}", field)
+    if isinstance(slots, Tensor) and not slots.is_cpu:
+        return slots.long().contiguous()
+    array = np.ascontiguousarray(slots.numpy() if isinstance(slots, Tensor) else slots, np.int64)
+    _check_range(array, where.num_blocks * slots_per_block, field)
+    return array
+
+
+def _check_range(array: Array, limit: int, field: str) -> None:
+    # Seen as unsigned, a negative number is a huge one.
+    unsigned = array.view(f"u{array.itemsize}")
+    if unsigned.max(initial=0) >= limit:
+        culprit = array.flat[unsigned.argmax()]
+        raise BadInput(f"holds {culprit}, and the pool ends before {limit}", field)

@@ -1,0 +1,1 @@
+"""Threaded, vectorized kernels for a CPU, compiled by numba."""

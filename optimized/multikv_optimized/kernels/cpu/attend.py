@@ -1,0 +1,251 @@
+"""Attention. Each task makes one part of a softmax, and `merge` joins the parts.
+
+A task is a tile of tokens and a share of their rows. It takes every head of a tile of rows before
+the next tile, so that the cache is read once, in order.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from multikv_optimized.kernels.cpu.native import inline, kernel
+from multikv_optimized.kernels.cpu.pages import Pages, interleave, list_rows, row_address, unpack
+from multikv_optimized.kernels.cpu.products import ROW_UNIT, TILE_ROWS
+from multikv_optimized.kernels.cpu.vectors import (
+    LANES,
+    QUAD,
+    Floats,
+    Ints,
+    add,
+    address_of,
+    call,
+    clear_bytes,
+    copy_bytes,
+    exp,
+    first_lane,
+    floats,
+    larger,
+    load,
+    longs,
+    multiply,
+    query_max,
+    query_sum,
+    round_up,
+    splat,
+    store,
+    subtract,
+)
+
+_NOTHING = np.float32(-np.inf)
+_LOWEST = np.finfo(np.float32).min
+
+
+class Attend(NamedTuple):
+    pages: Pages
+    queries: Floats
+    tokens: int
+    group: int
+    key_dim: int
+    value_dim: int
+    value_offset: int
+    scale: float
+    tiles: Ints
+    num_tiles: int
+    tile_tokens: int
+    visible: Ints
+    selected: Ints
+    selected_counts: Ints
+    selected_width: int  # negative without a selection
+    splits: int
+    unpacks: int  # whether rows are decoded into scratch first; the routines then take float32
+    score: int
+    mix: int
+    sums: Floats  # [splits, tokens, query heads, value_dim]
+    norms: Floats  # [splits, tokens, query heads, 2]: the peak score, and the sum of the weights
+    scratch: int
+    scratch_bytes: int
+
+
+def scratch_bytes(heads: int, queries: int, key_dim: int, value_dim: int) -> int:
+    """What a worker needs for this many queries on each head of the cache."""
+    widths = key_dim + value_dim + 4 * LANES
+    return 4 * ((heads * (queries + QUAD) + TILE_ROWS) * widths + TILE_ROWS * (QUAD + 10) + LANES)
+
+
+@inline
+def _list_tile(a: Any, token: int, chunk: int, first: int, stop: int, rows: Any) -> int:
+    """Lists the rows from `first` on, repeating the last to fill the tile. Returns how many."""
+    count = min(stop - first, TILE_ROWS)
+    if a.selected_width < 0:
+        list_rows(a.pages, chunk, first, count, rows)
+    else:
+        wanted, count = count, 0
+        for number in range(first, first + wanted):
+            row = a.selected[token * a.selected_width + number]
+            if a.visible[2 * token] <= row < a.visible[2 * token + 1]:
+                rows[count] = row_address(a.pages, chunk, row)
+                count += 1
+    filler = rows[count - 1] if count > 0 else a.pages.data
+    for number in range(max(count, 0), TILE_ROWS):
+        rows[number] = filler
+    return count
+
+
+@inline
+def _soften(scores: Any, count: int, norms: Any, at: int, fading: Any) -> None:
+    """Turns a quad's scores into weights, and brings its peak and its sum up to date."""
+    old_peak = peak = load(norms, at)
+    for place in range(0, count * QUAD, LANES):
+        peak = larger(load(scores, place), peak)
+    peak = query_max(peak)
+    fade = exp(subtract(old_peak, peak))
+    total = multiply(load(norms, at + LANES), fade)
+    for place in range(0, count * QUAD, LANES):
+        weights = exp(subtract(load(scores, place), peak))
+        store(scores, place, weights)
+        total = add(total, weights)
+    store(norms, at, peak)
+    store(norms, at + LANES, total)
+    store(fading, 0, fade)
+
+
+@kernel(Attend)
+def attend(record: Any, worker: int, workers: int) -> None:
+    a = record[0]
+    heads, query_heads = a.pages.heads, a.pages.heads * a.group
+    key_width, value_width = round_up(a.key_dim, LANES), round_up(a.value_dim, LANES)
+    most = heads * round_up(a.tile_tokens * a.group, QUAD)
+    scores = floats(a.scratch + worker * a.scratch_bytes)
+    fading = floats(address_of(scores, TILE_ROWS * QUAD))
+    rows = longs(address_of(fading, LANES))
+    ahead = longs(address_of(rows, TILE_ROWS))
+    unpacked_rows = longs(address_of(ahead, TILE_ROWS))
+    queries = floats(address_of(unpacked_rows, TILE_ROWS))
+    sums = floats(address_of(queries, most * key_width))
+    norms = floats(address_of(sums, most * value_width))
+    unpacked = address_of(norms, most // QUAD * 2 * LANES)
+    own_values = a.value_offset != 0
+    unpacked_stride = 4 * (key_width + own_values * value_width + LANES)
+    if a.unpacks:
+        clear_bytes(unpacked, TILE_ROWS * unpacked_stride)
+        for number in range(TILE_ROWS):
+            unpacked_rows[number] = unpacked + number * unpacked_stride
+    scale = splat(a.scale)
+
+    for task in range(worker, a.num_tiles * a.splits, workers):
+        tile, split = task // a.splits, task % a.splits
+        token, tokens, chunk = a.tiles[3 * tile], a.tiles[3 * tile + 1], a.tiles[3 * tile + 2]
+        last = token + tokens - 1
+        live = tokens * a.group
+        padded = round_up(live, QUAD)
+        clear_bytes(address_of(queries, 0), 4 * heads * padded * key_width)
+        clear_bytes(address_of(sums, 0), 4 * heads * padded * value_width)
+        for quad in range(heads * padded // QUAD):
+            store(norms, 2 * LANES * quad, splat(_LOWEST))
+            store(norms, 2 * LANES * quad + LANES, splat(0.0))
+        for head in range(heads):
+            for query in range(live):
+                place = (token + query // a.group) * query_heads + head * a.group + query % a.group
+                source = address_of(a.queries, place * a.key_dim)
+                interleave(queries, head * padded + query, key_width, source, a.key_dim)
+
+        begin, end = a.visible[2 * token] + 0, a.visible[2 * last + 1] + 0
+        if a.selected_width >= 0:
+            begin, end = 0, min(a.selected_counts[token], a.selected_width)
+        share = round_up((end - begin + a.splits - 1) // a.splits, ROW_UNIT)
+        begin += split * share
+        end = min(end, begin + share)
+        coming = _list_tile(a, token, chunk, begin, end, ahead)
+        for first in range(begin, end, TILE_ROWS):
+            rows, ahead, count = ahead, rows, coming
+            coming = _list_tile(a, token, chunk, first + TILE_ROWS, end, ahead)
+            rounded = round_up(count, ROW_UNIT)
+            ragged = tokens > 1 and (
+                first < a.visible[2 * last] or first + count > a.visible[2 * token + 1]
+            )
+            for head in range(heads):
+                source, keys_at = rows, head * a.pages.head_stride
+                values_at = keys_at + a.value_offset
+                if a.unpacks:
+                    unpack(a.pages, rows, count, keys_at, a.key_dim, unpacked, unpacked_stride)
+                    if own_values:
+                        target = unpacked + 4 * key_width
+                        unpack(
+                            a.pages, rows, count, values_at, a.value_dim, target, unpacked_stride
+                        )
+                    source, keys_at, values_at = unpacked_rows, 0, own_values * 4 * key_width
+                listed = address_of(source, 0)
+                for query in range(0, padded, QUAD):
+                    at = head * padded + query
+                    fetch = listed if a.unpacks or query else address_of(ahead, 0)
+                    out, quad_queries = address_of(scores, 0), address_of(queries, at * key_width)
+                    call(a.score, out, quad_queries, key_width, listed, keys_at, rounded, fetch)
+                    for place in range(0, rounded * QUAD, LANES):
+                        store(scores, place, multiply(load(scores, place), scale))
+                    for place in range(count * QUAD, rounded * QUAD):
+                        scores[place] = _NOTHING
+                    if ragged:
+                        for lane in range(min(QUAD, live - query)):
+                            seer = token + (query + lane) // a.group
+                            for row in range(min(a.visible[2 * seer] - first, count)):
+                                scores[row * QUAD + lane] = _NOTHING
+                            for row in range(max(a.visible[2 * seer + 1] - first, 0), count):
+                                scores[row * QUAD + lane] = _NOTHING
+                    _soften(scores, rounded, norms, at // QUAD * 2 * LANES, fading)
+                    total, fade = address_of(sums, at * value_width), address_of(fading, 0)
+                    call(a.mix, total, out, value_width, listed, values_at, count, fetch, fade)
+
+        for head in range(heads):
+            for query in range(live):
+                quad, lane = (head * padded + query) // QUAD, query % QUAD
+                place = (split * a.tokens + token + query // a.group) * query_heads
+                place += head * a.group + query % a.group
+                store(fading, 0, query_sum(load(norms, 2 * LANES * quad + LANES)))
+                a.norms[2 * place] = norms[2 * LANES * quad + lane]
+                a.norms[2 * place + 1] = fading[lane]
+                corner = quad * QUAD * value_width + lane * LANES
+                for column in range(0, a.value_dim, LANES):
+                    target = address_of(a.sums, place * a.value_dim + column)
+                    if column + LANES <= a.value_dim:
+                        store(floats(target), 0, load(sums, corner + column * QUAD))
+                    else:
+                        rest = 4 * (a.value_dim - column)
+                        copy_bytes(target, address_of(sums, corner + column * QUAD), rest)
+
+
+class Merge(NamedTuple):
+    sums: Floats
+    norms: Floats
+    parts: int
+    queries: int
+    query_heads: int
+    value_dim: int
+    has_sinks: int
+    sinks: Floats
+    out: Floats  # may be the first part of `sums`
+
+
+@kernel(Merge)
+def merge(record: Any, worker: int, workers: int) -> None:
+    a = record[0]
+    for query in range(a.queries * worker // workers, a.queries * (worker + 1) // workers):
+        sink = a.sinks[query % a.query_heads] if a.has_sinks else _NOTHING
+        peak = max(sink, _LOWEST)
+        for part in range(a.parts):
+            peak = max(peak, a.norms[2 * (part * a.queries + query)])
+        total = first_lane(exp(splat(sink - peak)))
+        for part in range(a.parts):
+            place = 2 * (part * a.queries + query)
+            a.norms[place] = first_lane(exp(splat(a.norms[place] - peak)))
+            total += a.norms[place] * a.norms[place + 1]
+        out = floats(address_of(a.out, query * a.value_dim))
+        for part in range(a.parts):
+            place = part * a.queries + query
+            weight = a.norms[2 * place] / total if total != 0 else np.float32(0)
+            sums = floats(address_of(a.sums, place * a.value_dim))
+            if part == 0:
+                for column in range(a.value_dim):
+                    out[column] = weight * sums[column]
+            else:
+                for column in range(a.value_dim):
+                    out[column] += weight * sums[column]

@@ -1,0 +1,139 @@
+"""Routines that convert numbers between a page's dtype and the arithmetic's."""
+
+from collections.abc import Callable
+from functools import cache
+
+import torch
+from llvmlite import ir
+from numba.core import cgutils
+
+from multikv_optimized.kernels.cpu.native import routine
+from multikv_optimized.kernels.cpu.vectors import (
+    FEATURES,
+    FLOAT,
+    INT,
+    LANES,
+    LONG,
+    Builder,
+    Value,
+    call_llvm,
+    copy_bytes,
+    filled,
+    read_at,
+    write_at,
+)
+from multikv_optimized.kernels.floats import LAYOUTS
+
+
+def stored(dtype: torch.dtype, lanes: int) -> Value:
+    """The LLVM type of this many numbers as a page holds them."""
+    return ir.VectorType(FLOAT if dtype == torch.float32 else ir.IntType(8 * dtype.itemsize), lanes)
+
+
+def decode(builder: Builder, bits: Value, dtype: torch.dtype) -> Value:
+    """Emits the conversion of a vector from `dtype` to float32."""
+    lanes = bits.type.count
+    singles, words = ir.VectorType(FLOAT, lanes), ir.VectorType(INT, lanes)
+    if dtype == torch.float32:
+        return bits
+    if not dtype.is_floating_point:
+        return (builder.sitofp if dtype.is_signed else builder.uitofp)(bits, singles)
+    if dtype == torch.bfloat16:
+        return builder.bitcast(builder.shl(builder.zext(bits, words), filled(words, 16)), singles)
+    if "+f16c" in FEATURES:
+        return _decode_through_half(builder, bits, dtype)
+
+    mantissa, bias, _, special = LAYOUTS[dtype]
+    sign_bit = 8 * dtype.itemsize - 1
+    word = builder.zext(bits, words)
+    magnitude = builder.and_(word, filled(words, (1 << sign_bit) - 1))
+    aligned = builder.shl(magnitude, filled(words, 23 - mantissa))
+    normal = builder.add(aligned, filled(words, (127 - bias) << 23))
+    unit = filled(singles, 2.0 ** (1 - bias - mantissa))
+    subnormal = builder.bitcast(builder.fmul(builder.sitofp(magnitude, singles), unit), words)
+    is_subnormal = builder.icmp_signed("<", magnitude, filled(words, 1 << mantissa))
+    is_special = builder.icmp_signed(">=", magnitude, filled(words, special))
+    result = builder.select(is_subnormal, subnormal, normal)
+    result = builder.select(is_special, builder.or_(aligned, filled(words, 0x7F800000)), result)
+    sign = builder.shl(builder.xor(word, magnitude), filled(words, 31 - sign_bit))
+    return builder.bitcast(builder.or_(result, sign), singles)
+
+
+def _decode_through_half(builder: Builder, bits: Value, dtype: torch.dtype) -> Value:
+    """Both kinds of fp8 fit in a float16, which this CPU converts in one instruction."""
+    lanes = bits.type.count
+    shorts, singles = ir.VectorType(ir.IntType(16), lanes), ir.VectorType(FLOAT, lanes)
+    if dtype == torch.float8_e5m2:
+        bits = builder.shl(builder.zext(bits, shorts), filled(shorts, 8))
+    elif dtype == torch.float8_e4m3fn:
+        # Sign extension leaves the sign in the top two bits. Adding 1 to the magnitude flips the
+        # second only for a NaN, which is when the float16's exponent must be all ones.
+        bits = builder.shl(builder.sext(bits, shorts), filled(shorts, 7))
+        flip = builder.and_(builder.add(bits, filled(shorts, 0x80)), filled(shorts, 0x4000))
+        bits = builder.xor(bits, flip)
+    result = builder.fpext(builder.bitcast(bits, ir.VectorType(ir.HalfType(), lanes)), singles)
+    return builder.fmul(result, filled(singles, 256.0)) if dtype == torch.float8_e4m3fn else result
+
+
+def encode(builder: Builder, numbers: Value, dtype: torch.dtype) -> Value:
+    """Emits the conversion of a vector from float32 to `dtype`: to nearest, and a tie to even."""
+    singles, lanes = numbers.type, numbers.type.count
+    words = ir.VectorType(INT, lanes)
+    if dtype == torch.float32:
+        return numbers
+    if not dtype.is_floating_point:
+        whole = builder.fptosi(numbers, ir.VectorType(LONG if dtype.itemsize == 8 else INT, lanes))
+        return builder.trunc(whole, stored(dtype, lanes))
+
+    mantissa, bias, overflow, _ = LAYOUTS[dtype]
+    dropped, sign_bit = 23 - mantissa, 8 * dtype.itemsize - 1
+    word = builder.bitcast(numbers, words)
+    is_nan = builder.fcmp_unordered("uno", numbers, numbers)
+    nan = filled(words, (1 << sign_bit) - 1)
+
+    def rounded(word: Value) -> Value:
+        odd = builder.and_(builder.lshr(word, filled(words, dropped)), filled(words, 1))
+        nudge = filled(words, (1 << (dropped - 1)) - 1 - ((127 - bias) << 23))
+        return builder.lshr(builder.add(builder.add(word, nudge), odd), filled(words, dropped))
+
+    if dtype == torch.bfloat16:
+        return builder.trunc(builder.select(is_nan, nan, rounded(word)), stored(dtype, lanes))
+    magnitude = builder.and_(word, filled(words, 0x7FFFFFFF))
+    normal = call_llvm(builder, "umin", rounded(magnitude), filled(words, overflow))
+    # Adding a number whose last place is the dtype's smallest makes the CPU do the rounding.
+    rounder = filled(words, (128 - bias + dropped) << 23)
+    total = builder.fadd(builder.bitcast(magnitude, singles), builder.bitcast(rounder, singles))
+    subnormal = builder.sub(builder.bitcast(total, words), rounder)
+    is_subnormal = builder.icmp_signed("<", magnitude, filled(words, (128 - bias) << 23))
+    result = builder.select(is_nan, nan, builder.select(is_subnormal, subnormal, normal))
+    sign = builder.lshr(builder.xor(word, magnitude), filled(words, 31 - sign_bit))
+    return builder.trunc(builder.or_(result, sign), stored(dtype, lanes))
+
+
+def _conversion(source: torch.dtype, target: torch.dtype) -> Callable[[Builder, Value], Value]:
+    if target == torch.float32:
+        return lambda builder, bits: decode(builder, bits, source)
+    if source == torch.float32:
+        return lambda builder, numbers: encode(builder, numbers, target)
+    name = "trunc" if source == torch.int64 else "sext" if source.is_signed else "zext"
+    return lambda builder, bits: getattr(builder, name)(bits, stored(target, bits.type.count))
+
+
+@cache
+def converter(source: torch.dtype, target: torch.dtype) -> int:
+    """A routine `(target, source, count)`. Unless they are equal, one dtype is float32 or int64."""
+
+    def emit(builder: Builder, to: Value, start: Value, count: Value) -> None:
+        if source == target:
+            copy_bytes(builder, to, start, builder.mul(count, LONG(source.itemsize)))
+            return
+        wide = 2 * LANES
+        whole = builder.and_(count, LONG(-wide))
+        for lanes, first, last in (wide, LONG(0), whole), (1, whole, count):
+            with cgutils.for_range_slice(builder, first, last, LONG(lanes)) as (index, _):
+                place = builder.add(start, builder.mul(index, LONG(source.itemsize)))
+                numbers = read_at(builder, place, stored(source, lanes))
+                place = builder.add(to, builder.mul(index, LONG(target.itemsize)))
+                write_at(builder, place, _conversion(source, target)(builder, numbers))
+
+    return routine(emit, f"convert_{source}_{target}", 3)

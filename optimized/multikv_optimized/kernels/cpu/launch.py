@@ -1,0 +1,217 @@
+"""The numba path: it gives each kernel its arguments, its scratch memory and its threads."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from multikv_contract import BadInput, Pooling, Selection
+from multikv_optimized.kernels import batch as recipes
+from multikv_optimized.kernels.batch import Batch, Recipe
+from multikv_optimized.kernels.cpu import attend, rows, select, states
+from multikv_optimized.kernels.cpu.codec import converter
+from multikv_optimized.kernels.cpu.native import workers_for
+from multikv_optimized.kernels.cpu.products import mixer, scorer
+from multikv_optimized.kernels.cpu.vectors import LANES, QUAD
+from multikv_optimized.kernels.geometry import Retention, Rows, States
+from multikv_optimized.kernels.protocol import Move
+
+_TILE_QUERIES = 64
+"""In a prefill, about this many queries of one head share each tile of rows."""
+
+
+def _address(batch: Batch, recipe: Recipe) -> int:
+    array = batch[recipe]
+    if isinstance(array, Tensor):
+        raise BadInput(f"are on {array.device}, and the numba path needs the CPU", "slots")
+    return int(array.ctypes.data)
+
+
+def _rows_seen(batch: Batch, retention: Retention) -> int:
+    visible = batch[recipes.visible_rows, retention]
+    return int((visible[:, 1] - visible[:, 0]).sum())
+
+
+def _unpacks(cache: Rows, queries: int, *dims: int) -> bool:
+    """Whether to decode rows once into scratch, and not again for every quad of queries."""
+    cheap = cache.dtype in (torch.float32, torch.bfloat16)
+    return any(dim % LANES for dim in dims) or queries > (4 * QUAD if cheap else QUAD)
+
+
+class NumbaKernels:
+    """The `Kernels` of a CPU."""
+
+    def __init__(self, memory: Tensor) -> None:
+        if not memory.is_cpu:
+            raise BadInput(f"is on {memory.device}, and the numba path needs the CPU", "memory")
+        self._memory = memory
+        self._room = torch.empty(0, dtype=torch.uint8, device="cpu")
+
+    def begin(self, batch: Batch) -> None:
+        self._batch = batch
+
+    def copy(self, moves: Sequence[Move]) -> None:
+        table = np.array(moves, dtype=np.int64).reshape(-1, 3)
+        workers = workers_for(int(table[:, 2].sum()))
+        rows.copy(workers, self._memory.data_ptr(), table.ctypes.data, len(table))
+
+    def write(self, cache: Rows, new_rows: Tensor) -> None:
+        where, tokens_per_row = cache.paged_by, cache.retention.tokens_per_row
+        pieces = cache.heads if cache.padded else 1
+        rows.write(
+            workers_for(new_rows.nbytes),
+            *(cache.data.data_ptr(), where.block_tokens, tokens_per_row),
+            *(cache.block_stride, cache.row_stride),
+            *(pieces, cache.head_stride, cache.width // pieces),
+            *(new_rows.data_ptr(), new_rows.shape[0], new_rows.itemsize),
+            converter(new_rows.dtype, cache.dtype),
+            self._at(recipes.closing_tokens, tokens_per_row),
+            self._at(recipes.slot_mapping, where, where.block_tokens),
+        )
+
+    def pool(self, cache: Rows, new_rows: Tensor, pooling: Pooling, out: Tensor) -> None:
+        ratio, bias = pooling.ratio, pooling.bias
+        runs, channels = out.shape
+        workers = workers_for(4 * runs * ratio * cache.width)
+        rows.pool(
+            workers,
+            *self._pages(cache),
+            new_rows.data_ptr(),
+            self._at(recipes.pooled_runs, cache.retention.tokens_per_row, ratio, pooling.again),
+            *(runs, ratio),
+            *((0, 0) if bias is None else (bias.data_ptr(), bias.shape[1])),
+            *(channels, out.data_ptr()),
+            *self._scratch(workers, rows.pool_scratch_bytes(cache.width)),
+        )
+
+    def select(self, cache: Rows, queries: Tensor, weights: Tensor, out: Selection) -> None:
+        tokens, heads, dim = queries.shape
+        workers = workers_for(self._batch[_rows_seen, cache.retention] * heads * dim)
+        unpacks = _unpacks(cache, heads, dim)
+        longest = self._batch.longest_request // cache.retention.tokens_per_row
+        select.select(
+            workers,
+            *self._pages(cache),
+            *(queries.data_ptr(), weights.data_ptr(), tokens, heads, dim),
+            self._at(recipes.token_places),
+            self._at(recipes.visible_rows, cache.retention),
+            *(unpacks, scorer(torch.float32 if unpacks else cache.dtype)),
+            *(out.rows.shape[1], out.rows.data_ptr(), out.counts.data_ptr()),
+            *self._scratch(workers, select.scratch_bytes(heads, dim, longest)),
+        )
+
+    def attend(
+        self,
+        queries: Tensor,
+        readings: Sequence[tuple[Rows, Selection | None]],
+        scale: float,
+        sinks: Tensor | None,
+        out: Tensor,
+    ) -> None:
+        queries = queries.float()
+        tokens, heads, key_dim = queries.shape
+        value_dim = out.shape[2]
+        seen = sum(
+            self._batch[_rows_seen, cache.retention] if chosen is None else chosen.rows.numel()
+            for cache, chosen in readings
+        )
+        workers = workers_for(seen * heads * (key_dim + value_dim))
+        # Splitting every token's rows evenly among the workers balances a ragged decode.
+        splits = workers if tokens <= 16 * workers or self._batch.longest_chunk == 1 else 1
+        parts = splits * len(readings)
+        sums = out if parts == 1 else out.new_empty((parts, tokens, heads, value_dim))
+        norms = out.new_empty((parts, tokens, heads, 2))
+        for number, (cache, chosen) in enumerate(readings):
+            group = heads // cache.heads
+            tile_tokens = 1
+            selected = 0, 0, -1
+            if chosen is None:
+                tile_tokens = max(min(_TILE_QUERIES // group, self._batch.longest_chunk), 1)
+            else:
+                selected = chosen.rows.data_ptr(), chosen.counts.data_ptr(), chosen.rows.shape[1]
+            unpacks = _unpacks(cache, tile_tokens * group, key_dim, value_dim)
+            dtype = torch.float32 if unpacks else cache.dtype
+            skipped = 4 * number * splits * tokens * heads
+            room = attend.scratch_bytes(cache.heads, tile_tokens * group, key_dim, value_dim)
+            attend.attend(
+                workers,
+                *self._pages(cache),
+                *(queries.data_ptr(), tokens, group, key_dim, value_dim),
+                key_dim * cache.dtype.itemsize if cache.value_dim else 0,
+                scale,
+                self._at(recipes.token_tiles, tile_tokens),
+                len(self._batch[recipes.token_tiles, tile_tokens]),
+                tile_tokens,
+                self._at(recipes.visible_rows, cache.retention),
+                *selected,
+                *(splits, unpacks, scorer(dtype), mixer(dtype)),
+                *(sums.data_ptr() + skipped * value_dim, norms.data_ptr() + skipped * 2),
+                *self._scratch(workers, room),
+            )
+        attend.merge(
+            workers_for(sums.nbytes),
+            *(sums.data_ptr(), norms.data_ptr(), parts, tokens * heads, heads, value_dim),
+            *((0, 0) if sinks is None else (1, sinks.data_ptr())),
+            out.data_ptr(),
+        )
+
+    def taps(self, state: States, values: Tensor, out: Tensor) -> None:
+        history = state.shape[-1]
+        workers = workers_for(out.nbytes)
+        states.taps(
+            workers,
+            *self._state(state, out.dtype),
+            *(values.shape[1], history, out.itemsize // 4, values.data_ptr(), out.data_ptr()),
+            *self._scratch(workers, states.TAP_CHANNELS * history * out.itemsize),
+        )
+
+    def delta(
+        self,
+        state: States,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        log_decay: Tensor,
+        beta: Tensor,
+        out: Tensor,
+    ) -> None:
+        heads, key_dim, value_dim = state.shape
+        workers = workers_for(4 * out.numel() * key_dim)
+        states.delta(
+            workers,
+            *self._state(state, torch.float32),
+            *(heads, key_dim, value_dim, log_decay.shape[2]),
+            state.dtype == torch.float32 and value_dim % states.STRIP == 0,
+            *(tensor.data_ptr() for tensor in (queries, keys, values, log_decay, beta, out)),
+            *self._scratch(workers, states.delta_scratch_bytes(key_dim, value_dim)),
+        )
+
+    def _at(self, *recipe: object) -> int:
+        address: int = self._batch[_address, recipe]
+        return address
+
+    def _pages(self, cache: Rows) -> tuple[int, ...]:
+        table = recipes.table_of(cache)
+        return (
+            *(cache.data.data_ptr(), cache.block_rows, cache.block_stride, cache.row_stride),
+            *(cache.head_stride, cache.heads, cache.head_width, cache.dtype.itemsize),
+            converter(cache.dtype, torch.float32),
+            *(self._at(*table), self._batch[table].shape[1]),
+        )
+
+    def _state(self, state: States, wide: torch.dtype) -> tuple[int, ...]:
+        return (
+            *(state.data.data_ptr(), state.block_stride, state.dtype.itemsize),
+            *(converter(state.dtype, wide), converter(wide, state.dtype)),
+            self._at(recipes.block_table, state.addressing),
+            self._at(recipes.slot_mapping, state.addressing, 1),
+            *(self._at(recipes.chunk_spans), self._batch.chunks),
+        )
+
+    def _scratch(self, workers: int, size: int) -> tuple[int, int]:
+        """The address of `size` bytes for each worker, and the distance between two workers'."""
+        size += -size % 128
+        if self._room.shape[0] < workers * size:
+            self._room = self._room.new_empty(workers * size)
+        return self._room.data_ptr(), size

@@ -1,0 +1,299 @@
+"""The Triton paths: they give each kernel its arguments and its grid.
+
+Nothing here reads from the device, and no grid depends on a request's length, only on the width of
+a table, which doubles.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from multikv_contract import Pooling, Selection, Unsupported
+from multikv_optimized.kernels import batch as recipes
+from multikv_optimized.kernels.batch import Batch, power_of_two
+from multikv_optimized.kernels.floats import LAYOUTS
+from multikv_optimized.kernels.geometry import Rows, States
+from multikv_optimized.kernels.gpu import attend, rows, select, states, tiles
+from multikv_optimized.kernels.gpu.staging import Staging, upload
+from multikv_optimized.kernels.gpu.tiles import ceil_div
+from multikv_optimized.kernels.protocol import Move
+
+_FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
+
+
+def _raw(tensor: Tensor) -> Tensor:
+    return tensor.view(torch.uint8) if tensor.dtype in _FP8 else tensor
+
+
+def _pages(cache: Rows | States) -> dict[str, Any]:
+    """The arguments with which every kernel reads a cache."""
+    size, data = cache.dtype.itemsize, cache.data
+    head_stride = cache.head_stride if isinstance(cache, Rows) else 0
+    if any(bytes_ % size for bytes_ in (data.storage_offset(), cache.block_stride, head_stride)):
+        raise Unsupported(f"{cache.name}: its pages or rows do not start at multiples of {size}")
+    return {
+        "data": _raw(data[: len(data) // size * size].view(cache.dtype)),
+        "block_stride": cache.block_stride // size,
+        "FP8": LAYOUTS[cache.dtype].mantissa if cache.dtype in _FP8 else 0,
+    }
+
+
+def _writing(cache: Rows | States) -> dict[str, int]:
+    """The further arguments of a kernel that writes a cache."""
+    where = cache.paged_by if isinstance(cache, Rows) else cache.addressing
+    overflow = LAYOUTS[cache.dtype].overflow if cache.dtype in _FP8 else 0
+    return {"num_blocks": where.num_blocks, "OVERFLOW": overflow}
+
+
+def _heads(cache: Rows) -> dict[str, int]:
+    return {"HEADS": cache.heads, "HEAD_STRIDE": cache.head_stride // cache.dtype.itemsize}
+
+
+class TritonKernels:
+    """The `Kernels` of a GPU, or of Triton's interpreter."""
+
+    def __init__(self, memory: Tensor) -> None:
+        self._memory = memory
+        self._staged = Staging(memory.device)
+
+    def begin(self, batch: Batch) -> None:
+        self._batch = batch
+        self._staged.begin(batch)
+
+    def copy(self, moves: Sequence[Move]) -> None:
+        table, memory = np.array(moves, dtype=np.int64), self._memory
+        unit = 1
+        if not (table % 16).any() and memory.storage_offset() % 16 == 0:
+            table, unit = table // 16, 4
+            memory = memory[: len(memory) // 4 * 4].view(torch.int32)
+        words = 2 * tiles.NUMBERS
+        rows.copy(
+            len(moves),
+            ceil_div(int(table[:, 2].max()) * unit, words),
+            memory=memory,
+            moves=upload(table, memory.device),
+            UNIT=unit,
+            WORDS=words,
+        )
+
+    def write(self, cache: Rows, new_rows: Tensor) -> None:
+        where, tokens_per_row = cache.paged_by, cache.retention.tokens_per_row
+        tile_rows, tile_columns = tiles.flat(cache.width)
+        rows.write(
+            ceil_div(len(new_rows), tile_rows),
+            ceil_div(cache.width, tile_columns),
+            **_pages(cache) | _writing(cache) | _heads(cache),
+            rows=_raw(new_rows),
+            closing_tokens=self._staged[recipes.closing_tokens, tokens_per_row],
+            slots=self._staged[recipes.slot_mapping, where, where.block_tokens],
+            count=len(new_rows),
+            BLOCK_TOKENS=where.block_tokens,
+            TOKENS_PER_ROW=tokens_per_row,
+            HEAD_WIDTH=cache.head_width,
+            ROWS=tile_rows,
+            COLUMNS=tile_columns,
+        )
+
+    def pool(self, cache: Rows, new_rows: Tensor, pooling: Pooling, out: Tensor) -> None:
+        count, channels = out.shape
+        ratio, bias = pooling.ratio, pooling.bias
+        tile = tiles.pooling(ratio * (2 if pooling.overlap else 1), channels)
+        runs = recipes.pooled_runs, cache.retention.tokens_per_row, ratio, pooling.again
+        rows.pool(
+            ceil_div(count, tile["RUNS"]),
+            ceil_div(channels, tile["COLUMNS"]),
+            **self._reading(cache) | _heads(cache) | tile,
+            out=out,
+            rows=_raw(new_rows),
+            runs=self._staged[runs],
+            bias=bias,
+            count=count,
+            HEAD_WIDTH=cache.head_width,
+            RATIO=ratio,
+            GATES=0 if bias is None else bias.shape[1],
+            CHANNELS=channels,
+        )
+
+    def select(self, cache: Rows, queries: Tensor, weights: Tensor, out: Selection) -> None:
+        tokens, heads, dim = queries.shape
+        room = self._most_rows(cache)
+        ranks = out.rows.new_empty((tokens, room))
+        visible = self._staged[recipes.visible_rows, cache.retention]
+        tile = tiles.scoring(cache, heads, dim, self._batch.longest_chunk == 1)
+        token_tiles = self._staged[recipes.token_tiles, tile["TOKENS"]]
+        select.score(
+            len(token_tiles),
+            tiles.splits(cache, len(token_tiles), room, 0),
+            **self._reading(cache) | tile,
+            ranks=ranks,
+            queries=queries,
+            weights=weights,
+            tiles=token_tiles,
+            visible=visible,
+            room=room,
+            ROW_STRIDE=cache.row_stride // cache.dtype.itemsize,
+            HEADS=heads,
+            DIM=dim,
+        )
+        tile = tiles.ranking(room)
+        select.keep_best(
+            ceil_div(tokens, tile["TOKENS"]),
+            **tile,
+            rows=out.rows,
+            counts=out.counts,
+            ranks=ranks,
+            visible=visible,
+            tokens=tokens,
+            room=room,
+            K=out.rows.shape[1],
+        )
+
+    def attend(
+        self,
+        queries: Tensor,
+        readings: Sequence[tuple[Rows, Selection | None]],
+        scale: float,
+        sinks: Tensor | None,
+        out: Tensor,
+    ) -> None:
+        if queries.itemsize != 2:
+            queries = queries.float()
+        tokens, heads, value_dim = out.shape
+        launches = [self._attention(queries, *reading, value_dim) for reading in readings]
+        parts = sum(splits for _, splits, _ in launches)
+        sums = out.new_empty((parts, tokens, heads, value_dim))
+        norms = out.new_empty((parts, tokens, heads, 2))
+        first_part = 0
+        for programs, splits, arguments in launches:
+            attend.attend(
+                programs,
+                splits,
+                **arguments,
+                sums=sums,
+                norms=norms,
+                first_part=first_part,
+                scale=scale,
+            )
+            first_part += splits
+        values = power_of_two(value_dim)
+        count = max(tiles.NUMBERS // values, 1)
+        attend.merge(
+            ceil_div(tokens * heads, count),
+            out=out,
+            sums=sums,
+            norms=norms,
+            sinks=sinks,
+            parts=parts,
+            count=tokens * heads,
+            QUERY_HEADS=heads,
+            VALUE_DIM=value_dim,
+            SINKS=sinks is not None,
+            QUERIES=count,
+            VALUES=values,
+        )
+
+    def _attention(
+        self, queries: Tensor, cache: Rows, chosen: Selection | None, value_dim: int
+    ) -> tuple[int, int, dict[str, Any]]:
+        """One reading's programs, splits and arguments."""
+        group = queries.shape[1] // cache.heads
+        one_token = chosen is not None or self._batch.longest_chunk == 1
+        tile = tiles.attention(cache, queries.dtype, group, value_dim, one_token)
+        tile_tokens = 1 if one_token else tile["QUERIES"] // tile["GROUP_TILE"]
+        token_tiles = self._staged[recipes.token_tiles, tile_tokens]
+        programs = len(token_tiles) * cache.heads * ceil_div(group, tile["GROUP_TILE"])
+        most_rows = self._most_rows(cache) if chosen is None else chosen.rows.shape[1]
+        part_bytes = 4 * tile_tokens * tile["GROUP_TILE"] * value_dim
+        arguments = self._reading(cache) | _heads(cache) | tile
+        arguments.update(
+            queries=queries,
+            tiles=token_tiles,
+            visible=self._staged[recipes.visible_rows, cache.retention],
+            selected=chosen and chosen.rows,
+            selected_counts=chosen and chosen.counts,
+            selected_width=most_rows,
+            tokens=len(queries),
+            GROUP=group,
+            KEY_DIM=cache.key_dim,
+            VALUE_DIM=value_dim,
+            LATENT=cache.value_dim is None,
+            SELECTS=chosen is not None,
+        )
+        return programs, tiles.splits(cache, programs, most_rows, part_bytes), arguments
+
+    def taps(self, state: States, values: Tensor, out: Tensor) -> None:
+        (tokens, channels), history = values.shape, state.shape[-1]
+        tile_tokens, columns = tiles.flat(channels * (history + 1))
+        shared = _pages(state) | {"tokens": tokens, "CHANNELS": channels, "HISTORY": history}
+        shared |= {"TOKENS": tile_tokens, "COLUMNS": columns, "num_warps": 8}
+        states.read_taps(
+            ceil_div(tokens, tile_tokens),
+            ceil_div(channels * (history + 1), columns),
+            **shared,
+            out=out,
+            values=values,
+            table=self._staged[recipes.block_table, state.addressing],
+            places=self._staged[recipes.token_places,],
+        )
+        states.save_taps(
+            ceil_div(tokens, tile_tokens),
+            ceil_div(channels * history, columns),
+            **shared | _writing(state),
+            taps=out,
+            slots=self._staged[recipes.slot_mapping, state.addressing, 1],
+        )
+
+    def delta(
+        self,
+        state: States,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        log_decay: Tensor,
+        beta: Tensor,
+        out: Tensor,
+    ) -> None:
+        heads, key_dim, value_dim = state.shape
+        if self._batch.longest_chunk >= tiles.SEGMENTS_FROM:
+            kernel, tile = states.delta_segments, tiles.delta_segments(key_dim, value_dim)
+        else:
+            kernel, tile = states.delta_steps, tiles.delta_steps(heads, key_dim, value_dim)
+        kernel(
+            self._batch.chunks,
+            ceil_div(heads, tile.get("HEAD_TILE", 1)),
+            ceil_div(value_dim, tile["VALUES"]),
+            **_pages(state) | _writing(state) | tile,
+            out=out,
+            queries=queries,
+            keys=keys,
+            values=values,
+            log_decay=log_decay,
+            beta=beta,
+            table=self._staged[recipes.block_table, state.addressing],
+            slots=self._staged[recipes.slot_mapping, state.addressing, 1],
+            spans=self._staged[recipes.chunk_spans,],
+            HEADS=heads,
+            KEY_DIM=key_dim,
+            VALUE_DIM=value_dim,
+            DECAYS=log_decay.shape[2],
+        )
+
+    def _reading(self, cache: Rows) -> dict[str, Any]:
+        """The arguments with which a kernel finds rows through a table."""
+        table = self._staged[recipes.table_of(cache)]
+        return _pages(cache) | {
+            "table": table,
+            "columns": table.shape[1],
+            "BLOCK_ROWS": cache.block_rows,
+        }
+
+    def _most_rows(self, cache: Rows) -> int:
+        """No token sees more rows than this, until the cache's table widens."""
+        _, span, tokens_per_row = cache.retention
+        if cache.addressing is None:
+            return power_of_two(self._batch.longest_request // tokens_per_row)
+        held: int = self._batch[recipes.table_of(cache)].shape[1] * cache.block_rows
+        return min(held, ceil_div(span, tokens_per_row)) if span else held

@@ -1,0 +1,61 @@
+"""Defining and launching Triton kernels. Every launch goes through `Kernel.__call__`."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+INTERPRETED = type(tl.sum).__name__ == "InterpretedFunction"
+
+
+class Launch(NamedTuple):
+    kernel: "Kernel"
+    grid: tuple[int, ...]
+    arguments: dict[str, Any]
+
+    def run(self) -> None:
+        if INTERPRETED:
+            from multikv_optimized.kernels.gpu.interpreter import corrected
+
+            with corrected():
+                self.kernel.function[self.grid](**self.arguments)
+        else:
+            self.kernel.function[self.grid](**self.arguments)
+
+
+_handlers: list[Callable[[Launch], None]] = [Launch.run]
+
+
+@contextmanager
+def intercepted(handler: Callable[[Launch], None]) -> Iterator[None]:
+    """Hands every launch to `handler`, which may run it, check it or only note it."""
+    _handlers.append(handler)
+    try:
+        yield
+    finally:
+        _handlers.pop()
+
+
+class Kernel:
+    def __init__(self, function: Callable[..., None], varying: tuple[str, ...]) -> None:
+        self.name = function.__name__
+        self.function = triton.jit(function, do_not_specialize=varying)
+        KERNELS.append(self)
+
+    def __call__(self, *grid: int, **arguments: object) -> None:
+        _handlers[-1](Launch(self, grid, arguments))
+
+
+KERNELS: list[Kernel] = []
+
+
+def kernel(*varying: str) -> Callable[[Callable[..., None]], Kernel]:
+    """`varying` names the integers that change from step to step, and must cause no compilation."""
+    return lambda function: Kernel(function, varying)
+
+
+def inline(function: Callable[..., Any]) -> Any:
+    """A part of a kernel."""
+    return triton.jit(function)

@@ -1,0 +1,122 @@
+"""select and attend, against the reference."""
+
+import pytest
+import torch
+from twins import PAGE_DTYPES, Twins, agree, kv, latent
+
+from multikv_contract import Pooled, Reading
+
+LONG = ({"a": 560, "b": 3}, {"a": 1, "b": 1})
+
+
+def small_integers(*shape):
+    return torch.randint(-2, 3, shape).float()
+
+
+@pytest.mark.parametrize("dtype", PAGE_DTYPES)
+@pytest.mark.parametrize("dim", [17, 32])
+def test_attend_reads_every_dtype(backend, dtype, dim):
+    twins = Twins(backend, kv(dtype=dtype, key_dim=dim))
+    for tokens in twins.steps():
+        twins.fill("kv")
+        twins.call("attend", torch.randn(tokens, 6, dim), [Reading(twins.slot("kv"))], 0.2)
+
+
+@pytest.mark.parametrize(
+    ("cache", "heads", "value_dim"),
+    [
+        (kv(heads=1, key_dim=24, value_dim=40), 1, None),
+        (kv(heads=3, key_dim=48, value_dim=16, row_bytes=272), 3, None),
+        (kv(keep="window", span=5), 4, None),
+        (kv(keep="window", span=1), 2, None),
+        (kv(keep="chunk", span=9), 10, None),
+        (latent(), 64, None),
+        (latent(dim=80, dtype="bfloat16"), 5, 64),
+        (latent(dim=80), 5, 7),
+        (latent(tokens_per_row=4), 3, 17),
+        (latent(tokens_per_row=4, keep="window", span=3), 3, None),
+        (latent(tokens_per_row=2, keep="chunk", span=7), 3, None),
+    ],
+)
+def test_attend(backend, cache, heads, value_dim):
+    twins = Twins(backend, cache)
+    dim = cache.dim if cache.kind == "latent" else cache.key_dim
+    for tokens in twins.steps():
+        twins.fill(cache.name)
+        readings, sinks = (
+            [Reading(twins.slot(cache.name))],
+            torch.randn(heads) if heads % 2 else None,
+        )
+        twins.call("attend", torch.randn(tokens, heads, dim), readings, 0.3, sinks, value_dim)
+
+
+@pytest.mark.parametrize("pages", ["bfloat16", "float16", "float8_e4m3fn"])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_queries_may_be_narrow(backend, pages, dtype):
+    twins = Twins(backend, kv(dtype=pages, key_dim=32))
+    twins.begin({"a": 20})
+    twins.fill("kv")
+    queries, readings = torch.randn(20, 4, 32).to(dtype), [Reading(twins.slot("kv"))]
+    found = twins.store.attend(queries.to(twins.device), readings, 0.2)
+    agree(found, twins.reference.attend(queries.float(), readings, 0.2), 2e-5)
+
+
+def test_one_softmax_spans_a_window_and_a_selection(backend):
+    twins = Twins(
+        backend,
+        latent("window", keep="window", span=12),
+        latent("pooled", tokens_per_row=4, dtype="bfloat16"),
+        latent("keys", tokens_per_row=4, dim=16),
+    )
+    for tokens in twins.steps():
+        for name in twins.caches:
+            twins.fill(name)
+        asked = torch.randn(tokens, 32, 16), torch.randn(tokens, 32)
+        selection = twins.call("select", twins.slot("keys"), *asked, 4)
+        readings = [Reading(twins.slot("window")), Reading(twins.slot("pooled"), selection)]
+        twins.call("attend", torch.randn(tokens, 4, 24), readings, 0.2, torch.randn(4))
+
+
+def test_a_sharp_softmax_gives_exactly_one_row(backend):
+    twins = Twins(backend, latent(dim=2))
+    for tokens in twins.steps():
+        spans = zip(twins.step.starts, twins.step.ends, strict=True)
+        positions = torch.cat([torch.arange(start, end) for start, end in spans]).float()
+        twins.fill("latent", torch.stack([positions, torch.randn(tokens)], dim=1))
+        queries = torch.tensor([[256.0, 0], [-256.0, 0]]).expand(tokens, 2, 2)
+        twins.call("attend", queries, [Reading(twins.slot("latent"))], 1.0, tolerance=0)
+
+
+def test_a_long_decode_is_split_and_merged(backend):
+    twins = Twins(backend, latent(dim=64, dtype="bfloat16"), max_len=1024)
+    for tokens in twins.steps(LONG):
+        twins.fill("latent", small_integers(tokens, 64))
+    slot = twins.slot("latent")
+    twins.call("attend", torch.randn(2, 8, 64), [Reading(slot)], 0.1)
+    selection = twins.call("select", slot, small_integers(2, 8, 64), small_integers(2, 8), 520)
+    twins.call("attend", torch.randn(2, 8, 64), [Reading(slot, selection)], 0.1)
+
+
+@pytest.mark.parametrize(
+    ("cache", "heads", "dim", "k"),
+    [
+        (latent(), 1, 24, 5),
+        (latent(dtype="bfloat16"), 3, 16, 1),
+        (latent(dtype="float8_e4m3fn", tokens_per_row=4), 64, 17, 4),
+        (latent(dtype="int8", keep="window", span=11), 5, 24, 3),
+        (kv(keep="chunk", span=16), 2, 40, 100),
+    ],
+)
+def test_select_lets_the_lower_row_win_a_tie(backend, cache, heads, dim, k):
+    twins = Twins(backend, cache)
+    for tokens in twins.steps():
+        twins.fill(cache.name, small_integers(*twins.new_rows(cache.name).shape))
+        asked = small_integers(tokens, heads, dim), small_integers(tokens, heads)
+        twins.call("select", twins.slot(cache.name), *asked, k)
+
+
+def test_select_among_pooled_keys(backend):
+    twins = Twins(backend, latent())
+    for tokens in twins.steps(({"b": 1}, {"a": 21, "b": 1}, {"b": 30, "a": 1})):
+        keys = Pooled(torch.randn(sum(end // 3 for end in twins.step.ends), 20), 3)
+        twins.call("select", keys, torch.randn(tokens, 32, 17), torch.randn(tokens, 32), 4)

@@ -1,0 +1,72 @@
+"""taps and delta, against the reference."""
+
+import pytest
+import torch
+from twins import FLOATS, PAGE_DTYPES, RAGGED, Twins, numbers, state
+
+
+def delta_inputs(tokens, heads, key_dim, value_dim, decays, steepness=0.1):
+    keys = torch.nn.functional.normalize(torch.randn(tokens, heads, key_dim), dim=-1)
+    log_decay = -steepness * torch.rand(tokens, heads, decays)
+    values, beta = torch.randn(tokens, heads, value_dim), torch.rand(tokens, heads)
+    return torch.randn_like(keys), keys, values, log_decay, beta
+
+
+@pytest.mark.parametrize("dtype", [*PAGE_DTYPES, "int32", "int64"])
+def test_taps_of_every_dtype(backend, dtype):
+    twins = Twins(backend, state(((2, 1), "int64"), ((2, 7, 3), dtype)), prefix_caching=True)
+    for tokens in twins.steps():
+        values = numbers(dtype, tokens, 14)
+        values = values if dtype in FLOATS else values.long()
+        twins.call("taps", twins.slot("state"), 1, values, tolerance=0)
+        twins.call("taps", twins.slot("state"), 0, torch.randint(2**62, (tokens, 2)), tolerance=0)
+    twins.assert_same_bytes()
+
+
+@pytest.mark.parametrize("shape", [(2,), (600, 9)])
+def test_taps_survive_a_rollback(backend, shape):
+    twins = Twins(backend, state((shape, "float32")), draft_tokens=3)
+    for length, dropped in (4, 3), (5, 1), (4, 0):
+        twins.begin({"a": length}, drafts=3)
+        values = torch.randn(length, shape[0] if shape[1:] else 1)
+        twins.call("taps", twins.slot("state"), 0, values, tolerance=0)
+        twins.allocator.rollback("a", dropped)
+    twins.assert_same_bytes()
+
+
+@pytest.mark.parametrize(
+    ("shape", "per_channel", "steepness"),
+    [
+        ((3, 17, 24), False, 0.1),
+        ((1, 24, 17), True, 0.1),
+        ((2, 16, 64), True, 8),
+        ((1, 128, 128), False, 300),
+    ],
+)
+def test_delta(backend, shape, per_channel, steepness):
+    cache = state(((5,), "float32"), (shape, "float32"))
+    twins = Twins(backend, cache, prefix_caching=True, checkpoint_blocks=1, memory_bytes=1 << 21)
+    for tokens in twins.steps():
+        inputs = delta_inputs(tokens, *shape, shape[1] if per_channel else 1, steepness)
+        twins.call("delta", twins.slot("state"), 1, *inputs)
+
+
+def test_delta_is_stable_when_every_key_is_the_same(backend):
+    twins = Twins(backend, state(((1, 16, 16), "float32")))
+    twins.begin({"a": 70})
+    queries, keys, values, log_decay, beta = delta_inputs(70, 1, 16, 16, 1, steepness=0)
+    same = keys[:1].expand_as(keys)
+    twins.call("delta", twins.slot("state"), 0, queries, same, values, log_decay, beta.fill_(1))
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_a_state_is_rounded_only_when_it_is_saved(backend, dtype):
+    twins = Twins(backend, state(((2, 4, 5), dtype)), draft_tokens=2)
+    for lengths in RAGGED:
+        twins.begin(lengths)
+        # With these, every sum is exact in float32.
+        keys = torch.eye(4)[torch.randint(4, (twins.tokens, 2))]
+        values = torch.randint(-4000, 4000, (twins.tokens, 2, 5)) / 64
+        still, beta = torch.zeros(twins.tokens, 2, 1), torch.ones(twins.tokens, 2)
+        twins.call("delta", twins.slot("state"), 0, keys.roll(1, 2), keys, values, still, beta)
+    twins.assert_same_bytes()
