@@ -4,7 +4,7 @@ Each instruction is written as a function of an LLVM builder. A kernel calls it 
 """
 
 # numba's type stubs are incomplete.
-# mypy: disable-error-code="no-untyped-call, call-arg"
+# mypy: disable-error-code="no-untyped-call, call-arg, attr-defined"
 
 from collections.abc import Callable, Sequence
 from typing import Any, NewType, TypeAlias
@@ -39,13 +39,13 @@ FLOAT, INT, LONG, BYTE = ir.FloatType(), ir.IntType(32), ir.IntType(64), ir.IntT
 VECTOR = ir.VectorType(FLOAT, LANES)
 
 
-class _VectorType(types.Type):  # type: ignore[misc]
+class _VectorType(types.Type):
     def __init__(self) -> None:
         super().__init__(f"float32x{LANES}")
 
 
 @register_model(_VectorType)
-class _VectorModel(models.PrimitiveModel):  # type: ignore[misc]
+class _VectorModel(models.PrimitiveModel):
     def __init__(self, manager: object, numba_type: object) -> None:
         super().__init__(manager, numba_type, VECTOR)
 
