@@ -1,0 +1,1 @@
+"""The `multikv` command: parse, call, print."""

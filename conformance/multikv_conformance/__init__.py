@@ -1,0 +1,1 @@
+"""Judging: cases, a judge for each level, backends, golden files, reports and the suite."""

@@ -33,14 +33,12 @@ class Declaration:
     """A topology, and what a plan of it needs to know about the model.
 
     `max_len` is the model's own limit, and `checkpoint_blocks` applies with prefix caching.
-    `vllm_policy_refusal` is for a model that overrides vLLM's grouping: no family here does.
     """
 
     topology: Topology
     max_len: int
     checkpoint_blocks: int
     assumptions: tuple[str, ...]
-    vllm_policy_refusal: str | None = None
 
 
 def declare(

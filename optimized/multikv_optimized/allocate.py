@@ -207,10 +207,9 @@ class TableAllocator:
         return hit
 
     def _find_hit(self, prompt: Sequence[int], longest: int) -> tuple[int, list[Row]]:
-        # Without prefix caching nothing is filed, so any digest misses and none is worth computing.
-        digests: Digests = defaultdict(bytes)
-        if self._options.prefix_caching:
-            digests = PrefixHash().advance(prompt, 0, longest, self._digest_steps)
+        if not self._options.prefix_caching:
+            return 0, self._empty_rows()
+        digests = PrefixHash().advance(prompt, 0, longest, self._digest_steps)
         lengths: Sequence[int] = range(self._hit_multiple, longest + 1, self._hit_multiple)
         for rule in self._rules:
             lengths = rule.hits(lengths, digests)

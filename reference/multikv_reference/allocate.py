@@ -122,7 +122,7 @@ class ListAllocator:
     def _start(self, request: str, prompt: tuple[int, ...], longest_hit: int) -> int:
         """Holds the longest prefix that every group has, if the whole prompt could then run."""
         unit = lcm(*(group.block_tokens for group in self._groups))
-        hit = longest_hit // unit * unit
+        hit = longest_hit // unit * unit if self._options.prefix_caching else 0
         while (columns := self._filed_columns(prompt[:hit])) is None:
             hit -= unit
         for pool in self.pools:

@@ -4,12 +4,15 @@ from multikv_contract import BadInput, IncompatiblePages, Options, Plan, Topolog
 from multikv_reference.grouping import Groups, vllm_groups
 from multikv_reference.optimal import optimal_groups
 from multikv_reference.placement import place
-from multikv_reference.sizes import table_key
+from multikv_reference.sizes import content_bytes, page_bytes, table_key
 
 
 def plan(topology: Topology, options: Options) -> Plan:
     if options.policy == "own":
         raise Unsupported("the reference has no policy of its own")
+    for cache in topology.caches:
+        if page_bytes(cache) < content_bytes(cache):
+            raise IncompatiblePages(f"the page_bytes of {cache.name!r} cannot hold its content")
     if options.policy == "published":
         return place(published_groups(topology), options)
     if options.policy == "optimal" and options.hybrid:

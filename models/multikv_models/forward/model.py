@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from copy import deepcopy
 from functools import cache
+from logging import ERROR
 
 import torch
 from torch import Tensor, nn
@@ -57,7 +58,7 @@ class MiniatureModel(nn.Module):
 
         hooks = [layer.register_forward_hook(record) for layer in self.model.layers]
         verbosity = logging.get_verbosity()
-        logging.set_verbosity(logging.ERROR)  # it would advise faster kernels
+        logging.set_verbosity(ERROR)  # it would advise faster kernels
         try:
             ids = torch.tensor([tokens], device=self.lm_head.weight.device)
             hidden = self.model(input_ids=ids, use_cache=False).last_hidden_state[0]

@@ -54,7 +54,9 @@ def _recurrent(module: Module, caches: Caches, name: str, hidden: Tensor) -> Ten
     *pair, values = mixed.tensor_split([module.key_dim, 2 * module.key_dim], dim=1)
     sharing = module.num_v_heads // module.num_k_heads
     queries, keys = (
-        unit_length(part.unflatten(1, (module.num_k_heads, -1))).repeat_interleave(sharing, dim=1)
+        unit_length(part.reshape(len(hidden), module.num_k_heads, -1)).repeat_interleave(
+            sharing, dim=1
+        )
         for part in pair
     )
     log_decay = -module.A_log.exp() * softplus(module.in_proj_a(hidden) + module.dt_bias)
@@ -63,7 +65,7 @@ def _recurrent(module: Module, caches: Caches, name: str, hidden: Tensor) -> Ten
         _MATRIX,
         queries * module.head_k_dim**-0.5,
         keys,
-        values.unflatten(1, (module.num_v_heads, -1)),
+        values.reshape(len(hidden), module.num_v_heads, -1),
         log_decay[..., None],
         module.in_proj_b(hidden).sigmoid(),
     )

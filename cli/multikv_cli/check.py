@@ -1,0 +1,103 @@
+"""`multikv check`."""
+
+import re
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import click
+from rich.console import Console
+from rich.progress import MofNCompleteColumn, Progress, TimeElapsedColumn
+
+from multikv_cli.inputs import FILE
+from multikv_conformance.backends.loading import with_every_path
+from multikv_conformance.golden.files import write_atomically
+from multikv_conformance.judges.trial import Judge
+from multikv_conformance.reports.junit import junit as junit_xml
+from multikv_conformance.reports.markdown import markdown as markdown_text
+from multikv_conformance.reports.pages import suite_page
+from multikv_conformance.reports.terminal import suite_report
+from multikv_conformance.suite.known import read_known_failures
+from multikv_conformance.suite.run import run_suite
+from multikv_conformance.suite.settings import Settings
+from multikv_contract import LEVELS, Level
+
+
+def _shard(_context: click.Context, _option: click.Parameter, value: str) -> tuple[int, int]:
+    match = re.fullmatch(r"(\d{1,6})/(\d{1,6})", value.strip())
+    if not match or not 1 <= int(match[1]) <= int(match[2]):
+        raise click.BadParameter(f"{value!r} is not I/N with I from 1 to N")
+    return int(match[1]), int(match[2])
+
+
+@click.command()
+@click.option("--backend", "backends", multiple=True, help="May be repeated.  [default: optimized]")
+@click.option("--exec", "command", metavar="COMMAND", help="An engine that speaks the protocol.")
+@click.option(
+    "--level", "levels", multiple=True, type=click.Choice(LEVELS), help="May be repeated."
+)
+@click.option(
+    "--judge", type=click.Choice(["exact", "invariants"]), default="exact", show_default=True
+)
+@click.option(
+    "--case", "cases", multiple=True, metavar="GLOB", help="Such as 'glm-*/forward/decode-*'."
+)
+@click.option("--seed", type=click.IntRange(0, 2**32), default=0, help="Of the generated cases.")
+@click.option("--thorough", is_flag=True, help="Every scenario under every packing.")
+@click.option("--known", type=FILE, help="A file of known failures.")
+@click.option("-n", "--workers", type=click.IntRange(0, 1024), help="[default: by cores and work]")
+@click.option("--remote", multiple=True, metavar="SPEC", help="A pytest-xdist worker, as in --tx.")
+@click.option("--shard", default="1/1", metavar="I/N", callback=_shard, help="Run one part of N.")
+@click.option(
+    "--failures", type=FILE, default="failures", show_default=True, help="Folder for reproducers."
+)
+@click.option("--junit", type=FILE, help="Write JUnit XML.")
+@click.option("--markdown", type=FILE, help="Write Markdown, for a pull request.")
+@click.option("--html", type=FILE, help="Write a self-contained page.")
+def check(
+    backends: tuple[str, ...],
+    command: str | None,
+    levels: tuple[Level, ...],
+    judge: Judge,
+    cases: tuple[str, ...],
+    seed: int,
+    thorough: bool,
+    known: Path | None,
+    workers: int | None,
+    remote: tuple[str, ...],
+    shard: tuple[int, int],
+    failures: Path,
+    junit: Path | None,
+    markdown: Path | None,
+    html: Path | None,
+) -> None:
+    """Run the conformance suite on a backend."""
+    if backends and command is not None:
+        raise click.UsageError("Give --backend or --exec, not both.")
+    selected, notes = [] if command is None else [("--exec", command)], []
+    for backend in dict.fromkeys(backends or (["optimized"] if command is None else [])):
+        names, left_out = with_every_path(backend)
+        selected += [("--backend", name) for name in names]
+        notes += [f"skipped {reason}" for reason in left_out]
+    listed = read_known_failures(known) if known else {}
+    settings = Settings(
+        tuple(selected), levels or LEVELS, judge, seed, thorough, cases, shard, listed
+    )
+
+    parts = *Progress.get_default_columns()[:2], MofNCompleteColumn(), TimeElapsedColumn()
+    console = Console(file=sys.stderr)
+    with Progress(*parts, console=console, transient=True, disable=not console.is_terminal) as bar:
+        task = bar.add_task("checking", total=None)
+        run = run_suite(
+            settings,
+            workers=workers,
+            remote=remote,
+            failures=failures,
+            progress=lambda done, total: bar.update(task, completed=done, total=total),
+        )
+    run = replace(run, notes=[*notes, *run.notes])
+    click.echo(suite_report(run))
+    for path, report in ((junit, junit_xml), (markdown, markdown_text), (html, suite_page)):
+        if path is not None:
+            write_atomically(path, report(run))
+    raise SystemExit(0 if run.passed else 1)

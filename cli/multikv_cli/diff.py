@@ -1,0 +1,87 @@
+"""`multikv diff`."""
+
+from contextlib import ExitStack, closing
+from pathlib import Path
+from typing import Any
+
+import click
+
+from multikv_cli.inputs import FILE, POLICY, plan_options, read_input
+from multikv_conformance.backends.candidate import Candidate
+from multikv_conformance.backends.loading import load_candidate
+from multikv_conformance.judges.trial import Trial
+from multikv_conformance.reports.comparison import Side, comparison_table, side_changes
+from multikv_conformance.reports.text import printable
+from multikv_contract import BadInput, Plan, PlanRefused, Unsupported
+from multikv_contract.formats import from_json
+
+
+@click.command()
+@click.argument("paths", nargs=-1, required=True, type=FILE)
+@click.option("--backend", "backends", multiple=True, help="Once, or once for each side.")
+@click.option(
+    "--policy", "policies", multiple=True, type=POLICY, help="Once, or once for each side."
+)
+@plan_options
+def diff(
+    paths: tuple[Path, ...], backends: tuple[str, ...], policies: tuple[str, ...], **flags: Any
+) -> None:
+    """Compare two plans, by meaning. The exit status is 1 if they differ.
+
+    \b
+    multikv diff before.json after.json                       two outputs of plan --json
+    multikv diff MODEL --policy vllm --policy optimal         two policies
+    multikv diff FOLDER --backend reference --backend my:Own  every model in a folder
+    """
+    if max(len(paths), len(backends), len(policies)) != 2:
+        raise click.UsageError("Give two files, two policies or two backends, and no more.")
+    with ExitStack() as stack:
+        candidates = [
+            stack.enter_context(closing(load_candidate(("--backend", name))))
+            for name in backends or ("optimized",)
+        ]
+
+        def side(path: Path, which: int) -> Side:
+            policy = policies[which] if policies else None
+            recorded = not backends and not policies
+            return _side(path, candidates[which], flags | {"policy": policy}, recorded)
+
+        if len(paths) == 1 and paths[0].is_dir() and not (paths[0] / "config.json").exists():
+            sides = {}
+            for model in _models(paths[0]):
+                try:
+                    sides[model.name] = side(model, 0), side(model, -1)
+                except (BadInput, Unsupported) as error:
+                    click.echo(printable(f"skipped {model.name}: {error}"), err=True)
+            if not sides:
+                raise BadInput("holds no model that can be compared", file=str(paths[0]))
+            click.echo(comparison_table(sides))
+            differ = any(side_changes(*pair) for pair in sides.values())
+        else:
+            changes = side_changes(side(paths[0], 0), side(paths[-1], -1))
+            click.echo("\n".join(map(printable, changes)) or "The plans are the same.")
+            differ = bool(changes)
+    raise SystemExit(int(differ))
+
+
+def _models(folder: Path) -> list[Path]:
+    return sorted(
+        path
+        for path in folder.iterdir()
+        if path.suffix.lower() == ".json" or (path / "config.json").is_file()
+    )
+
+
+def _side(path: Path, candidate: Candidate, flags: dict[str, Any], recorded: bool) -> Side:
+    """With `recorded`, a case that holds its answer is taken at its word."""
+    case = read_input(path, flags).case
+    expect = case.expect if recorded and case.expect else {}
+    if "error" in expect:
+        return Side(case, expect["error"])
+    if "plan" in expect:
+        try:
+            return Side(case, from_json(Plan, expect["plan"]))
+        except BadInput as error:
+            raise error.inside("expect.plan").in_file(str(path)) from None
+    answer = Trial(case, candidate).usable_answer()
+    return Side(case, answer.code if isinstance(answer, PlanRefused) else answer)

@@ -1,0 +1,46 @@
+"""The command group, and how errors become messages and exit statuses."""
+
+import io
+import sys
+from importlib import import_module
+
+import click
+
+from multikv_conformance.reports.text import printable
+from multikv_contract import BadInput, MultikvError
+
+# Each is the function of that name in the module of that name, imported only when it is run.
+_COMMANDS = ("check", "diff", "golden", "plan", "schema", "topology")
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in _COMMANDS:
+            return None
+        command: click.Command = getattr(import_module(f"multikv_cli.{cmd_name}"), cmd_name)
+        return command
+
+    def invoke(self, ctx: click.Context) -> object:
+        try:
+            return super().invoke(ctx)
+        except MultikvError as error:
+            lines = [str(error)] if isinstance(error, BadInput) else str(error).splitlines()
+            click.echo("multikv: " + "\n".join(map(printable, lines)), err=True)
+            ctx.exit(2 if isinstance(error, BadInput) else 1)
+        except KeyboardInterrupt:
+            click.echo("multikv: interrupted", err=True)
+            ctx.exit(130)
+
+
+@click.group("multikv", cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="multikv")
+def main() -> None:
+    """The specification and conformance suite for the KV caches of hybrid LLMs.
+
+    Exit status: 0 all holds; 1 a check failed or the plan was refused; 2 bad input or usage.
+    """
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")

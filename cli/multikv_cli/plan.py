@@ -1,0 +1,56 @@
+"""`multikv plan`."""
+
+from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import click
+
+from multikv_cli.inputs import FILE, POLICY, plan_options, read_input
+from multikv_conformance.backends.loading import load_candidate
+from multikv_conformance.golden.files import case_text, write_atomically
+from multikv_conformance.judges.index import index_answer
+from multikv_conformance.judges.plan import plan_answer
+from multikv_conformance.judges.trial import Trial
+from multikv_conformance.reports.explain import Explanation, memory_advice
+from multikv_conformance.reports.plan import plan_page, plan_text
+from multikv_conformance.reports.text import printable
+from multikv_contract import Case, OutOfMemory, PlanRefused
+
+
+@click.command()
+@click.argument("file", type=FILE)
+@click.option("--backend", default="optimized", show_default=True)
+@click.option("--policy", type=POLICY, help="[default: published if there are groups, else vllm]")
+@plan_options
+@click.option("--json", "as_json", is_flag=True, help="Print a golden case.")
+@click.option("--html", type=FILE, help="Also write a page that draws the blocks to scale.")
+def plan(file: Path, backend: str, as_json: bool, html: Path | None, **flags: Any) -> None:
+    """Pack a model's caches, and explain the plan.
+
+    FILE is a topology, a config.json or a model's folder.
+    """
+    source = read_input(file, flags)
+    case = Case(source=backend, topology=source.case.topology, options=source.case.options)
+    with closing(load_candidate(("--backend", backend))) as candidate:
+        answer = Trial(case, candidate).usable_answer()
+        expect = plan_answer(answer)
+        if isinstance(answer, PlanRefused):
+            if as_json:
+                click.echo(case_text(replace(case, expect=expect)), nl=False)
+            short = isinstance(answer, OutOfMemory)
+            reason = memory_advice(candidate.backend, case) if short else answer
+            raise type(answer)(printable(f"{file}: {answer.code}: {reason}"))
+        index = candidate.backend.index(case.topology, answer)
+        explanation = Explanation(case, answer)
+        settings = [("backend", backend), *(("assumed", line) for line in source.assumptions)]
+        if html:
+            write_atomically(html, plan_page(explanation, index, settings))
+        if not as_json:
+            click.echo(plan_text(explanation, index, settings))
+            return
+        expect["index"] = index_answer(index)
+        click.echo(case_text(replace(case, expect=expect)), nl=False)
+        for warning in explanation.warnings():
+            click.echo(printable(f"Warning: {warning}"), err=True)

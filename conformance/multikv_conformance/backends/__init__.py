@@ -1,0 +1,1 @@
+"""Finding a backend, and reaching one that runs in another process."""

@@ -1,0 +1,65 @@
+"""From a name on the command line to a candidate."""
+
+import os
+import sys
+from importlib import import_module
+from typing import Any
+
+from multikv_conformance.backends.candidate import METHODS, REFERENCE, Candidate, Completed
+from multikv_contract import BadInput, MultikvError
+from multikv_contract.errors import suggestion
+from multikv_optimized import OptimizedBackend, available_paths
+
+ENTRY_POINTS = "multikv.backends"
+_PATHS: dict[str, Any] = {f"optimized:{path}": path for path in ("numba", "interpreter", "cuda")}
+
+
+def load_candidate(arguments: tuple[str, str]) -> Candidate:
+    """`arguments` are `("--backend", name)`."""
+    name = arguments[1]
+    backend = Completed(_backend(name), name)
+    return Candidate(backend, arguments, slow=name == "optimized:interpreter")
+
+
+def with_every_path(name: str) -> tuple[list[str], list[str]]:
+    """The names that `name` stands for in the suite, and why other paths are left out."""
+    if name != "optimized":
+        return [name], []
+    paths = available_paths()
+    names = [f"optimized:{path}" for path, obstacle in paths.items() if obstacle is None]
+    skipped = [f"optimized:{path}: {obstacle}" for path, obstacle in paths.items() if obstacle]
+    return names or [name], skipped
+
+
+def _backend(name: str) -> object:
+    if name == "reference":
+        return REFERENCE
+    if name == "optimized" or name in _PATHS:
+        return OptimizedBackend(_PATHS.get(name))
+    try:
+        backend = _plug_in(name)()
+    except MultikvError:
+        raise
+    except Exception as error:
+        cause = f"{name!r} cannot be loaded: {type(error).__name__}: {error}"
+        raise BadInput(cause, "--backend") from None
+    if not any(hasattr(backend, method) for method in METHODS.values()):
+        cause = f"{name!r} has none of the methods {', '.join(METHODS.values())}"
+        raise BadInput(cause, "--backend")
+    return backend
+
+
+def _plug_in(name: str) -> Any:
+    module, colon, attribute = name.partition(":")
+    if colon:
+        if os.getcwd() not in sys.path:
+            sys.path.append(os.getcwd())
+        return getattr(import_module(module), attribute)
+    from importlib.metadata import entry_points
+
+    installed = entry_points(group=ENTRY_POINTS)
+    if name not in installed.names:
+        known = ["reference", "optimized", *sorted(installed.names)]
+        cause = f"{name!r} is not {', '.join(known)} or module:Class{suggestion(name, known)}"
+        raise BadInput(cause, "--backend")
+    return installed[name].load()

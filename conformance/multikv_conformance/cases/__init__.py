@@ -1,0 +1,1 @@
+"""The inputs that backends are judged on: named scenarios, and generated ones."""

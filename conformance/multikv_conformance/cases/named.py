@@ -1,0 +1,62 @@
+"""A named case: a topology, a packing and a scenario."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from multikv_conformance.backends.candidate import THE_REFERENCE, Candidate
+from multikv_conformance.judges.measures import memory_for
+from multikv_conformance.judges.trial import Judge, Trial
+from multikv_contract import Case, Layout, Options, Policy, Topology
+from multikv_reference.sizes import page_bytes, round_up
+
+MAX_LEN = 48
+_ROOMY = 2**40 + 12345
+
+
+@dataclass(frozen=True)
+class Named:
+    """Without a scenario, it is a case for the plan and index levels."""
+
+    topology: Topology
+    policy: Policy = "published"
+    layout: Layout = "block"
+    scenario: str | None = None
+    miniature: str | None = None
+    options: Mapping[str, Any] = field(default_factory=dict)
+    requests: int | None = None
+
+    def trial(self, candidate: Candidate = THE_REFERENCE, judge: Judge = "exact") -> Trial:
+        """The memory and the events follow from the plan that the trial will run on."""
+        options = Options(
+            policy=self.policy,
+            layout=self.layout,
+            memory_bytes=_ROOMY,
+            max_len=MAX_LEN,
+            **self.options,
+        )
+        if self.scenario is None:
+            return Trial(Case(topology=self.topology, options=options), candidate, judge)
+
+        from multikv_conformance.cases.scenarios import SCENARIOS
+        from multikv_conformance.cases.script import Script
+
+        scenario = SCENARIOS[self.scenario]
+        options = replace(options, **scenario.options)
+        case = Case(miniature=self.miniature, topology=self.topology, options=options)
+        roomy = Trial(case, candidate, judge)
+        with roomy.judging("plan"):
+            memory = memory_for(roomy.plan, self.requests or scenario.requests)
+        sized = replace(roomy, case=replace(case, options=replace(options, memory_bytes=memory)))
+        with sized.judging("plan"):
+            script = Script(sized.plan, sized.case.options)
+        scenario.write(script)
+        events = tuple(answer.event for answer in script.answers)
+        return replace(sized, case=replace(sized.case, events=events))
+
+
+def with_equal_pages(topology: Topology) -> Topology:
+    """Every page padded to one size, which is how layout `layer` can hold any model."""
+    size = round_up(max(page_bytes(cache) for cache in topology.caches), 16)
+    caches = tuple(replace(cache, page_bytes=size, stride_align=1) for cache in topology.caches)
+    return replace(topology, caches=caches)

@@ -1,0 +1,69 @@
+"""Recording a case's expected values from the reference and, for logits, from transformers."""
+
+import math
+from dataclasses import replace
+from typing import cast
+
+from multikv_conformance.backends.candidate import REFERENCE, THE_REFERENCE
+from multikv_conformance.judges.index import index_answer
+from multikv_conformance.judges.measures import waste
+from multikv_conformance.judges.plan import plan_answer
+from multikv_conformance.judges.trial import Trial, levels_of, plan_or_refusal
+from multikv_contract import Case, Expect, Level, Plan, PlanRefused, Unsupported
+
+SOURCE = "reference"
+_GOLDEN_LOGITS = 8
+
+
+def recorded(case: Case) -> Case:
+    """The case with whole values for the levels that it names, or has inputs for."""
+    plain = replace(case, source=SOURCE, expect=None)
+    levels = levels_of(plain if "error" in (case.expect or {}) else case)
+    try:
+        answer = plan_or_refusal(REFERENCE, case)
+    except Unsupported:
+        if case.options.policy != "optimal":
+            raise
+        return replace(plain, expect=_waste_bound(case))
+    if isinstance(answer, PlanRefused):
+        return replace(plain, expect=plan_answer(answer))
+    values = {level: _values(plain, answer, level) for level in levels}
+    return replace(plain, expect=cast(Expect, values))
+
+
+def _waste_bound(case: Case) -> Expect:
+    """Beyond the reference's size, `optimal` is pinned by a bound that the user set or we find.
+
+    A bound that exists is never moved: no search may loosen the figure that it is judged by.
+    """
+    if case.expect and "waste_at_most" in case.expect:
+        return {"waste_at_most": case.expect["waste_at_most"]}
+    plan = plan_or_refusal(REFERENCE, replace(case, options=replace(case.options, policy="vllm")))
+    if isinstance(plan, PlanRefused) or len(plan.groups) > (case.options.max_groups or math.inf):
+        raise Unsupported("the reference has no bound on this case's waste; set waste_at_most")
+    return {"waste_at_most": math.ceil(waste(case.topology, case.options, plan) * 1e4) / 1e4}
+
+
+def _values(case: Case, plan: Plan, level: Level) -> object:
+    if level == "plan":
+        return plan_answer(plan)["plan"]
+    if level == "index":
+        return index_answer(REFERENCE.index(case.topology, plan))
+
+    from multikv_conformance.judges import replay
+    from multikv_conformance.judges.driver import Driver
+
+    if level == "allocate":
+        driver = Driver(plan, REFERENCE.allocator(plan, case.options))
+        return [driver.apply(event).outcome for event in case.events]
+    if level == "store":
+        return replay.store_checksums(Trial(case, THE_REFERENCE))
+    oracle = replay.oracle_for(case, plan)
+    logits = [
+        [
+            oracle.outputs(tokens, len(tokens) - 1)[-1][0, :_GOLDEN_LOGITS].tolist()
+            for tokens in event
+        ]
+        for event in replay.stepped_sequences(case, plan)
+    ]
+    return [[[round(logit, 5) for logit in row] for row in event] for event in logits]

@@ -1,0 +1,61 @@
+"""`golden update`: new expected values, from the reference alone."""
+
+import json
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from multikv_conformance.golden.check import golden_files, load_cases
+from multikv_conformance.golden.files import case_text, write_atomically
+from multikv_conformance.golden.record import SOURCE, recorded
+from multikv_conformance.judges.changes import plan_changes
+from multikv_contract import Case, Unsupported
+from multikv_contract.formats import to_json
+from multikv_contract.json_text import read_text
+
+
+def update(paths: Iterable[Path], *, force: bool) -> Iterator[tuple[str, str, list[str]]]:
+    """For each case: its place, what became of it, and the details.
+
+    Every file is read before any is written, and one that does not change is not touched.
+    """
+    files = {path: load_cases(path) for path in golden_files(paths)}
+    for path, cases in files.items():
+        changed, report = {}, []
+        for place, case in cases.items():
+            if case.source not in (None, SOURCE) and not force:
+                report.append(
+                    (place, "kept", [f"its source is {case.source}; --force replaces it"])
+                )
+                continue
+            try:
+                new = recorded(case)
+            except Unsupported as reason:
+                report.append((place, "kept", [str(reason)]))
+                continue
+            if new != case:
+                changed[place] = new
+            report.append((place, "unchanged" if new == case else "updated", _changes(case, new)))
+        if changed:
+            write_atomically(path, _rewritten(path, changed))
+        yield from report
+
+
+def _rewritten(path: Path, changed: dict[str, Case]) -> str:
+    if str(path) in changed:
+        return case_text(changed[str(path)])
+    lines = read_text(path).replace("\r\n", "\n").removesuffix("\n").split("\n")
+    for number in range(len(lines)):
+        if case := changed.get(f"{path}:{number + 1}"):
+            lines[number] = json.dumps(to_json(case), separators=(",", ":"))
+    return "\n".join(lines) + "\n"
+
+
+def _changes(old: Case, new: Case) -> list[str]:
+    before, after = dict(old.expect or {}), dict(new.expect or {})
+    changes = []
+    for key in before | after:
+        if key == "plan" and key in before and key in after:
+            changes += plan_changes(to_json(before[key]), to_json(after[key]))
+        elif before.get(key) != after.get(key):
+            changes.append(f"expect.{key} {'changed' if key in before else 'added'}")
+    return changes

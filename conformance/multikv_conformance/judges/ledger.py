@@ -1,0 +1,49 @@
+"""What is true of each request, whichever blocks an allocator gives it."""
+
+from dataclasses import dataclass, replace
+
+from multikv_contract import Admit, Batch, Event, Fork, Free, Preempt, Resume, Rollback
+
+
+@dataclass(frozen=True)
+class History:
+    """`tags[n]` names the first n tokens. `prompt` is what the request was started to compute."""
+
+    tokens: tuple[int, ...] = ()
+    tags: tuple[int, ...] = (0,)
+    prompt: tuple[int, ...] = ()
+    drafts: int = 0
+    preempted: bool = False
+
+    def extended(self, tokens: tuple[int, ...], drafts: int = 0) -> "History":
+        tags = list(self.tags)
+        for token in tokens:
+            tags.append((tags[-1] * 1_000_003 + token + 1) % (2**61 - 1))
+        return replace(self, tokens=self.tokens + tokens, tags=tuple(tags), drafts=drafts)
+
+    def without(self, drafts: int) -> "History":
+        length = len(self.tokens) - drafts
+        return replace(self, tokens=self.tokens[:length], tags=self.tags[: length + 1], drafts=0)
+
+
+def record(requests: dict[str, History], event: Event, hit: int) -> None:
+    """Brings `requests` up to date with an event that was not refused."""
+    match event:
+        case Admit(name, prompt):
+            requests[name] = History(prompt=prompt).extended(prompt[:hit])
+        case Resume(name):
+            tokens = requests[name].tokens
+            requests[name] = History(prompt=tokens).extended(tokens[:hit])
+        case Batch(chunks):
+            for chunk in chunks:
+                requests[chunk.request] = requests[chunk.request].extended(
+                    chunk.tokens, chunk.drafts
+                )
+        case Rollback(name, drafts):
+            requests[name] = requests[name].without(drafts)
+        case Fork(name, child):
+            requests[child] = requests[name]
+        case Preempt(name):
+            requests[name] = replace(requests[name].without(requests[name].drafts), preempted=True)
+        case Free(name):
+            del requests[name]

@@ -1,0 +1,1 @@
+"""Results and plans, written for people and for CI."""

@@ -1,0 +1,31 @@
+"""Self-contained HTML pages. Every value is escaped, and a page may load and run nothing."""
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from multikv_conformance.reports import text
+from multikv_conformance.reports.results import Run
+from multikv_contract import LEVELS
+
+
+def render(template: str, **values: object) -> str:
+    environment = Environment(
+        loader=PackageLoader("multikv_conformance.reports"),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters |= {"printable": text.printable, "cell": text.cell}
+    return environment.get_template(template).render(values)
+
+
+def suite_page(run: Run) -> str:
+    return render(
+        "suite.html",
+        title="multikv conformance",
+        run=run,
+        levels=LEVELS,
+        verdict=text.verdict(run),
+        failures=[text.failure(result) for result in run.findings],
+        remarks=text.remarks(run),
+    )

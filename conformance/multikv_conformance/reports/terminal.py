@@ -1,0 +1,37 @@
+"""Reports for a terminal."""
+
+from collections.abc import Sequence
+
+from multikv_conformance.reports import text
+from multikv_conformance.reports.results import Run
+from multikv_contract import LEVELS
+
+
+def columns(rows: Sequence[Sequence[object]], indent: str = "") -> str:
+    """Rows in aligned columns. Whole numbers stand to the right, with commas.
+
+    >>> print(columns([["name", "bytes"], ["a", 1024], ["bc", 8]]))
+    name  bytes
+    a     1,024
+    bc        8
+    """
+    cells = [[f"{c:,}" if isinstance(c, int) else text.printable(str(c)) for c in r] for r in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    sides = [">" if isinstance(cell, int) else "<" for cell in rows[-1]]
+    form = "  ".join(f"{{:{side}{width}}}" for side, width in zip(sides, widths, strict=True))
+    return "\n".join(indent + form.format(*row).rstrip() for row in cells)
+
+
+def suite_report(run: Run) -> str:
+    """The failures and remarks, then for each backend a table of miniature by level."""
+    parts = [text.failure(result) for result in run.findings]
+    parts.append("\n".join([text.facts(run), *text.remarks(run)]))
+    for backend in run.backends:
+        rows = [[row, *map(text.cell, cells)] for row, cells in run.table(backend).items()]
+        parts.append(columns([[backend, *LEVELS], *rows]))
+    return "\n\n".join([*parts, text.verdict(run)])
+
+
+def golden_report(run: Run) -> str:
+    parts = [*map(text.failure, run.findings), "\n".join([*text.remarks(run), text.verdict(run)])]
+    return "\n\n".join(parts)

@@ -1,0 +1,159 @@
+"""Every check of the suite, and the share of them that a run takes."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import product
+from typing import cast, get_args
+
+from multikv_conformance.backends.candidate import Candidate
+from multikv_conformance.cases.named import Named, with_equal_pages
+from multikv_conformance.cases.scenarios import SCENARIOS
+from multikv_conformance.cases.topologies import AWKWARD, FAR_APART, PROMOTED
+from multikv_conformance.golden.check import golden_trial
+from multikv_conformance.golden.shipped import shipped_cases
+from multikv_conformance.judges.trial import Trial, levels_of
+from multikv_conformance.suite.settings import Settings
+from multikv_contract import LEVELS, Layout, Level, Policy, Topology, Unsupported
+from multikv_models.miniatures import MINIATURES
+
+_POLICIES: tuple[Policy, ...] = ("published", "vllm", "optimal")
+# Triton's interpreter runs the four ways of batching on each family, and each other scenario once.
+_INTERPRETED = {
+    "glm-miniature": ("whole-prefill", "chunked-prefill", "decode", "ragged", "snapshot"),
+    "qwen-miniature": ("whole-prefill", "chunked-prefill", "decode", "ragged", "rollback"),
+    "deepseek-miniature": ("whole-prefill", "chunked-prefill", "decode", "ragged", "fork"),
+    "glm-ring": ("prefix-hit", "eviction"),
+    "qwen-ring": ("preemption",),
+}
+# Level: checks, examples in each, and moves in each example.
+_GENERATED: dict[Level, tuple[int, int, int]] = {
+    "plan": (2, 150, 0),
+    "index": (2, 40, 0),
+    "allocate": (2, 40, 25),
+    "store": (2, 8, 6),
+}
+
+
+@dataclass(frozen=True)
+class Check:
+    """`run` raises `Mismatch` or `Unsupported`, and returns counts for the report.
+
+    A failure of a check that `shrinks` is reported on a smaller case.
+    """
+
+    row: str
+    level: Level
+    name: str
+    run: Callable[[], Counter[str] | None]
+    shrinks: bool = False
+
+    @property
+    def case(self) -> str:
+        return f"{self.row}/{self.level}/{self.name}"
+
+
+def catalogue(candidate: Candidate, settings: Settings) -> list[Check]:
+    """Level by level, the small miniatures first. A level that is not implemented is one skip."""
+    checks: list[Check] = []
+    for level in (level for level in LEVELS if level in settings.levels):
+        if level not in candidate.levels:
+            checks.append(Check("all", level, "all", partial(_not_implemented, level)))
+        elif not (candidate.slow and level in ("plan", "index")):  # no kernel runs there
+            checks += _named(candidate, settings, level)
+            checks += _golden(candidate, settings, level)
+            checks += _generated(candidate, settings, level)
+    return checks
+
+
+def _not_implemented(level: Level) -> None:
+    raise Unsupported(f"the backend does not implement the level {level}")
+
+
+def _packings(topology: Topology, candidate: Candidate) -> list[Named]:
+    """Every policy and layout; first those that the candidate has, for the first is the usual."""
+    policies = (*_POLICIES, "own") if "own" in candidate.policies else _POLICIES
+    packings = [
+        Named(with_equal_pages(topology) if layout == "layer" else topology, policy, layout)
+        for policy, layout in product(policies, cast(tuple[Layout, ...], get_args(Layout)))
+    ]
+    return sorted(packings, key=lambda named: not _has(candidate, named))
+
+
+def _has(candidate: Candidate, named: Named) -> bool:
+    return named.policy in candidate.policies and named.layout in candidate.layouts
+
+
+def _named(candidate: Candidate, settings: Settings, level: Level) -> Iterator[Check]:
+    for named in _named_cases(candidate, settings.thorough, level):
+        name = "-".join(filter(None, (named.scenario, named.policy, named.layout)))
+        trial = partial(named.trial, candidate, settings.judge)
+        shrinks = level in ("allocate", "store")
+        yield Check(named.topology.name, level, name, partial(_run, trial, level), shrinks)
+
+
+def _run(trial: Callable[[], Trial], level: Level) -> None:
+    trial().run(level)
+
+
+def _named_cases(candidate: Candidate, thorough: bool, level: Level) -> Iterator[Named]:
+    rows = {name: miniature.topology for name, miniature in MINIATURES.items()}
+    for row, topology in (rows if level == "forward" else rows | {"awkward": AWKWARD}).items():
+        packings = _packings(topology, candidate)
+        if level in ("plan", "index"):
+            yield from packings
+            continue
+        miniature = row if row in MINIATURES else None
+        for (number, packing), scenario in product(enumerate(packings), SCENARIOS):
+            if _is_wanted(row, level, scenario, number == 0, thorough, candidate.slow):
+                yield replace(packing, scenario=scenario, miniature=miniature)
+    if level in ("allocate", "store"):
+        yield Named(PROMOTED, "vllm", scenario="chunked-prefill", options={"hybrid": False})
+        yield Named(FAR_APART, scenario="chunked-prefill", requests=1)
+
+
+def _is_wanted(row: str, level: Level, scenario: str, usual: bool, every: bool, slow: bool) -> bool:
+    """Every scenario runs under the usual packing, and `mixed` under every packing.
+
+    The costly levels take less than that, unless the run is thorough.
+    """
+    deep = row in MINIATURES and MINIATURES[row].deep
+    if slow and (deep or not usual):
+        return False
+    if every:
+        return usual or scenario == "mixed" or not deep
+    if slow and level == "forward":
+        return scenario in _INTERPRETED[row]
+    if slow or (deep and level != "allocate") or (level == "store" and row != "awkward"):
+        return usual and scenario == "mixed"
+    return usual or scenario == "mixed"
+
+
+def _golden(candidate: Candidate, settings: Settings, level: Level) -> Iterator[Check]:
+    if settings.judge == "exact" and not candidate.slow:
+        for name, case in shipped_cases().items():
+            if level in levels_of(case):
+                run = partial(golden_trial(case, candidate).run, level)
+                yield Check(case.topology.name, level, f"golden-{name}", run)
+
+
+def _generated(candidate: Candidate, settings: Settings, level: Level) -> Iterator[Check]:
+    def explore(seed: int) -> Counter[str]:
+        from multikv_conformance.cases.explore import Exploration
+
+        exploration = Exploration(candidate, settings.judge, seed)
+        if moves:
+            exploration.life_cycles(level, examples, moves)
+        else:
+            exploration.plans(level, examples)
+        return exploration.counts
+
+    checks, examples, moves = _GENERATED.get(level, (0, 0, 0))
+    if candidate.slow:
+        checks = min(checks, 1) if settings.thorough else 0
+    elif settings.thorough:
+        checks *= 5
+    for number in range(checks):
+        run = partial(explore, settings.seed * 1000 + number)
+        yield Check("generated", level, f"part-{number}", run, shrinks=True)

@@ -1,0 +1,35 @@
+"""The pytest plug-in that turns the catalogue into tests."""
+
+import json
+import zlib
+
+import pytest
+
+from multikv_conformance.suite.settings import Settings
+from multikv_conformance.suite.worker import Worker
+from multikv_contract.formats import from_json
+
+_WORKER = pytest.StashKey[Worker]()
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    parser.addoption("--multikv", help="the settings of the run, as JSON")
+
+
+def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
+    config = metafunc.config
+    worker = Worker(from_json(Settings, json.loads(config.getoption("multikv"))))
+    config.stash[_WORKER] = worker
+    config.add_cleanup(worker.close)
+    parameters = []
+    for task in worker.tasks():
+        # One worker takes all the backends of a check, which share the reference's run of it.
+        together = pytest.mark.xdist_group(str(zlib.crc32(task.check.case.encode())))
+        name = f"{task.order}-{task.check.case}"
+        parameters.append(pytest.param(task, id=name, marks=together))
+    metafunc.parametrize("task", parameters)
+
+
+@pytest.fixture
+def worker(request: pytest.FixtureRequest) -> Worker:
+    return request.config.stash[_WORKER]

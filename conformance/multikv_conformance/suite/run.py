@@ -1,0 +1,143 @@
+"""Running the suite through pytest, and gathering its results."""
+
+import json
+import os
+import shlex
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from multikv_conformance.golden.files import case_text, write_atomically
+from multikv_conformance.judges.finding import Finding
+from multikv_conformance.reports.results import Result, Run, versions, without_cascades
+from multikv_conformance.suite.settings import Settings
+from multikv_conformance.suite.worker import Task, Worker
+from multikv_contract.formats import from_json, to_json
+
+Progress = Callable[[int, int], None]
+
+
+class _Gatherer:
+    """A pytest plug-in in the main process. A check with no result of its own has failed."""
+
+    def __init__(self, tasks: list[Task], progress: Progress) -> None:
+        self._tasks, self._progress = tasks, progress
+        self._results: dict[int, Result] = {}
+        self._trouble = "its process ended first"
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        encoded = dict(report.user_properties).get("multikv")
+        if report.when == "call" and encoded is not None:
+            result = from_json(Result, json.loads(str(encoded)))
+            self._results[result.order] = result
+            self._progress(len(self._results), len(self._tasks))
+        elif report.failed:
+            self._trouble = report.longreprtext
+
+    def pytest_collectreport(self, report: pytest.CollectReport) -> None:
+        if report.failed:
+            self._trouble = report.longreprtext
+
+    def results(self) -> list[Result]:
+        return [self._results.get(task.order) or self._missing(task) for task in self._tasks]
+
+    def _missing(self, task: Task) -> Result:
+        lines = tuple(self._trouble.splitlines()[-8:])
+        finding = Finding(
+            task.check.level, "error", "the check did not finish", task.check.case, lines
+        )
+        return replace(task.blank, status="failed", finding=finding)
+
+
+def run_suite(
+    settings: Settings,
+    *,
+    workers: int | None = None,
+    failures: Path = Path("failures"),
+    remote: Sequence[str] = (),
+    progress: Progress = lambda done, total: None,
+) -> Run:
+    """Runs the checks on `workers` processes; 0 is this one. Reproducers go under `failures`."""
+    started = time.perf_counter()
+    lister = Worker(settings)
+    try:
+        tasks = lister.tasks()
+    finally:
+        lister.close()
+    gatherer = _Gatherer(tasks, progress)
+    if workers is None:
+        workers = 0 if remote else _useful_workers(tasks)
+    if tasks:
+        _run_pytest(settings, workers, remote, gatherer)
+    results = list(_with_reproducers(without_cascades(gatherer.results()), settings, failures))
+    facts = versions() | {"seed": str(settings.seed), "judge": settings.judge}
+    return Run(results, facts, [], time.perf_counter() - started)
+
+
+def _useful_workers(tasks: list[Task]) -> int:
+    """A worker costs seconds and half a gibibyte, so it must have enough heavy checks to run."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    heavy = sum(task.check.level in ("store", "forward") for task in tasks)
+    workers = min(cores or 1, heavy // 20, 4)
+    return workers if workers > 1 else 0
+
+
+def _run_pytest(
+    settings: Settings, workers: int, remote: Sequence[str], gatherer: _Gatherer
+) -> None:
+    folder = Path(__file__).parent
+    arguments = ["--pyargs", f"{__package__}.test_conformance", "--assert=plain", "--capture=sys"]
+    arguments += ["-c", os.devnull, f"--rootdir={folder}", "--noconftest"]
+    for plugin in (f"{__package__}.plugin", "xdist.plugin", "no:terminal", "no:cacheprovider"):
+        arguments += ["-p", plugin]
+    arguments.append(f"--multikv={json.dumps(to_json(settings))}")
+    environment = {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "PYTEST_ADDOPTS": ""}
+    if workers or remote:
+        places = [*remote, *["popen"] * workers]
+        arguments += ["--dist=loadgroup", "--no-loadscope-reorder", *(f"--tx={p}" for p in places)]
+        environment |= dict.fromkeys(("OMP_NUM_THREADS", "NUMBA_NUM_THREADS"), "1")
+    with (
+        tempfile.TemporaryDirectory() as scratch,
+        _environment(environment | {"HYPOTHESIS_STORAGE_DIRECTORY": scratch}),
+    ):
+        status = pytest.main(arguments, plugins=[gatherer])
+    if status == pytest.ExitCode.INTERRUPTED:
+        raise KeyboardInterrupt
+
+
+@contextmanager
+def _environment(variables: dict[str, str]) -> Iterator[None]:
+    before = {name: os.environ.get(name) for name in variables}
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            if value is None:
+                del os.environ[name]
+            else:
+                os.environ[name] = value
+
+
+def _with_reproducers(results: list[Result], settings: Settings, folder: Path) -> Iterator[Result]:
+    """Saves each backend's first failure as a golden file."""
+    reported: list[str] = []
+    for result in results:
+        if result.status == "failed" and result.backend not in reported:
+            reported.append(result.backend)
+            if result.reproducer is None:
+                options = ["--case", result.case, "--seed", str(settings.seed)]
+                result = replace(
+                    result, again=shlex.join(["multikv", "check", *result.arguments, *options])
+                )
+            else:
+                suffix = f"-{len(reported)}" if len(reported) > 1 else ""
+                path = folder / f"{result.row}-{result.level}{suffix}.json"
+                write_atomically(path, case_text(result.reproducer))
+                result = result.replayed_by(str(path))
+        yield result

@@ -1,0 +1,20 @@
+"""What a run of the suite is asked to do. It travels to every worker as JSON."""
+
+from dataclasses import dataclass, field
+
+from multikv_conformance.judges.trial import Judge
+from multikv_contract import LEVELS, Level
+
+
+@dataclass(frozen=True)
+class Settings:
+    """`backends` are pairs such as ("--backend", "optimized"). `cases` and `known` are globs."""
+
+    backends: tuple[tuple[str, str], ...]
+    levels: tuple[Level, ...] = LEVELS
+    judge: Judge = "exact"
+    seed: int = 0
+    thorough: bool = False
+    cases: tuple[str, ...] = ()
+    shard: tuple[int, int] = (1, 1)
+    known: dict[str, str] = field(default_factory=dict)
