@@ -2,6 +2,7 @@
 
 import os
 import sys
+from functools import partial
 from importlib import import_module
 from typing import Any
 
@@ -11,6 +12,7 @@ from multikv_contract.errors import suggestion
 from multikv_optimized import OptimizedBackend, available_paths
 
 ENTRY_POINTS = "multikv.backends"
+_BUILT_IN = {"vllm": "multikv_conformance.backends.vllm:VllmBackend"}
 _PATHS: dict[str, Any] = {f"optimized:{path}": path for path in ("numba", "interpreter", "cuda")}
 
 
@@ -34,7 +36,8 @@ def with_every_path(name: str) -> tuple[list[str], list[str]]:
 def _backend(name: str) -> object:
     if name == "reference":
         return REFERENCE
-    if name == "optimized" or name in _PATHS:
+    if name == "optimized" or name in _BUILT_IN = {"vllm": "multikv_conformance.backends.vllm:VllmBackend"}
+_PATHS:
         return OptimizedBackend(_PATHS.get(name))
     try:
         backend = _plug_in(name)()
@@ -50,7 +53,9 @@ def _backend(name: str) -> object:
 
 
 def _plug_in(name: str) -> Any:
-    module, colon, attribute = name.partition(":")
+    module, colon, attribute = _BUILT_IN.get(name, name).partition(":")
+    if module == "fault":
+        return partial(import_module("multikv_conformance.faults").faulty_backend, attribute)
     if colon:
         if os.getcwd() not in sys.path:
             sys.path.append(os.getcwd())
@@ -59,7 +64,7 @@ def _plug_in(name: str) -> Any:
 
     installed = entry_points(group=ENTRY_POINTS)
     if name not in installed.names:
-        known = ["reference", "optimized", *sorted(installed.names)]
+        known = ["reference", "optimized", *_BUILT_IN, *sorted(installed.names)]
         cause = f"{name!r} is not {', '.join(known)} or module:Class{suggestion(name, known)}"
         raise BadInput(cause, "--backend")
     return installed[name].load()

@@ -56,7 +56,7 @@ class Named:
 
 
 def with_equal_pages(topology: Topology) -> Topology:
-    """Every page padded to one size, which is how layout `layer` can hold any model."""
+    """Every page padded to one size, so that `layer` and vLLM's uniform rule hold any model."""
     size = round_up(max(page_bytes(cache) for cache in topology.caches), 16)
     caches = tuple(replace(cache, page_bytes=size, stride_align=1) for cache in topology.caches)
     return replace(topology, caches=caches)

@@ -126,6 +126,14 @@ def rollback(script: Script) -> None:
     script.reach(a=34, b=4)
 
 
+def short(script: Script) -> None:
+    """The least that continues every cache, for where tokens are dear."""
+    script.admit("a", _MAIN, 9)
+    script.admit("b", _OTHER, 2)
+    script.reach(a=7)
+    script.reach(b=2, a=9)
+
+
 def mixed(script: Script) -> None:
     """A little of everything, for the packings and models that run only one scenario."""
     shared = _boundary(script)
@@ -167,5 +175,6 @@ SCENARIOS = {
     "fork": Scenario(fork),
     "preemption": Scenario(preemption, _REUSE),
     "rollback": Scenario(rollback, {"draft_tokens": 3}),
+    "short": Scenario(short),
     "mixed": Scenario(mixed, _REUSE | {"draft_tokens": 3}),
 }

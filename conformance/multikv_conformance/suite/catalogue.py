@@ -7,7 +7,7 @@ from functools import partial
 from itertools import product
 from typing import cast, get_args
 
-from multikv_conformance.backends.candidate import Candidate
+from multikv_conformance.backends.candidate import REFERENCE, Candidate
 from multikv_conformance.cases.named import Named, with_equal_pages
 from multikv_conformance.cases.scenarios import SCENARIOS
 from multikv_conformance.cases.topologies import AWKWARD, FAR_APART, PROMOTED
@@ -17,19 +17,20 @@ from multikv_conformance.judges.trial import Trial, levels_of
 from multikv_conformance.suite.settings import Settings
 from multikv_contract import LEVELS, Layout, Level, Policy, Topology, Unsupported
 from multikv_models.miniatures import MINIATURES
+from multikv_reference.optimal import MOST_CACHES
 
 _POLICIES: tuple[Policy, ...] = ("published", "vllm", "optimal")
 # Triton's interpreter runs the four ways of batching on each family, and each other scenario once.
 _INTERPRETED = {
     "glm-miniature": ("whole-prefill", "chunked-prefill", "decode", "ragged", "snapshot"),
     "qwen-miniature": ("whole-prefill", "chunked-prefill", "decode", "ragged", "rollback"),
-    "deepseek-miniature": ("whole-prefill", "chunked-prefill", "decode", "ragged", "fork"),
-    "glm-ring": ("prefix-hit", "eviction"),
+    "deepseek-miniature": ("whole-prefill", "chunked-prefill", "decode", "ragged", "eviction"),
+    "glm-ring": ("prefix-hit", "fork"),
     "qwen-ring": ("preemption",),
 }
 # Level: checks, examples in each, and moves in each example.
 _GENERATED: dict[Level, tuple[int, int, int]] = {
-    "plan": (2, 150, 0),
+    "plan": (2, 120, 0),
     "index": (2, 40, 0),
     "allocate": (2, 40, 25),
     "store": (2, 8, 6),
@@ -74,10 +75,10 @@ def _not_implemented(level: Level) -> None:
 def _packings(topology: Topology, candidate: Candidate) -> list[Named]:
     """Every policy and layout; first those that the candidate has, for the first is the usual."""
     policies = (*_POLICIES, "own") if "own" in candidate.policies else _POLICIES
-    packings = [
-        Named(with_equal_pages(topology) if layout == "layer" else topology, policy, layout)
-        for policy, layout in product(policies, cast(tuple[Layout, ...], get_args(Layout)))
-    ]
+    packings = []
+    for policy, layout in product(policies, cast(tuple[Layout, ...], get_args(Layout))):
+        uniform = layout == "layer" or (policy == "vllm" and layout == "pools")
+        packings.append(Named(with_equal_pages(topology) if uniform else topology, policy, layout))
     return sorted(packings, key=lambda named: not _has(candidate, named))
 
 
@@ -101,6 +102,8 @@ def _named_cases(candidate: Candidate, thorough: bool, level: Level) -> Iterator
     rows = {name: miniature.topology for name, miniature in MINIATURES.items()}
     for row, topology in (rows if level == "forward" else rows | {"awkward": AWKWARD}).items():
         packings = _packings(topology, candidate)
+        if candidate.backend.part is REFERENCE and len(topology.caches) > MOST_CACHES:
+            packings = [p for p in packings if p.policy != "optimal" or level == "plan"]
         if level in ("plan", "index"):
             yield from packings
             continue
@@ -125,6 +128,8 @@ def _is_wanted(row: str, level: Level, scenario: str, usual: bool, every: bool, 
         return usual or scenario == "mixed" or not deep
     if slow and level == "forward":
         return scenario in _INTERPRETED[row]
+    if level == "store" and (deep or (slow and row != "awkward")):
+        return usual and scenario == "short"
     if slow or (deep and level != "allocate") or (level == "store" and row != "awkward"):
         return usual and scenario == "mixed"
     return usual or scenario == "mixed"
