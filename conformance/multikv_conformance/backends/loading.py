@@ -36,8 +36,7 @@ def with_every_path(name: str) -> tuple[list[str], list[str]]:
 def _backend(name: str) -> object:
     if name == "reference":
         return REFERENCE
-    if name == "optimized" or name in _BUILT_IN = {"vllm": "multikv_conformance.backends.vllm:VllmBackend"}
-_PATHS:
+    if name == "optimized" or name in _PATHS:
         return OptimizedBackend(_PATHS.get(name))
     try:
         backend = _plug_in(name)()
