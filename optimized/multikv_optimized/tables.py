@@ -179,7 +179,8 @@ class PagedRule(GroupRule):
 
     def _first_columns(self, positions: Lengths, span: int) -> Lengths:
         behind = span - 1 if self._group.keep == "window" else positions % span
-        return np.maximum(positions - behind, 0) // self.block_tokens
+        first: Lengths = np.maximum(positions - behind, 0)
+        return first // self.block_tokens
 
 
 class _OneBlockRule(GroupRule):
@@ -264,7 +265,8 @@ class StateRule(_OneBlockRule):
         """How many multiples of the block size, strictly inside each chunk, get a state."""
         inside = (spans.certain - 1) // self.block_tokens - spans.starts // self.block_tokens
         most = 1 + self._options.checkpoint_blocks if self._options.prefix_caching else 0
-        return np.minimum(inside, min(most, self._options.step_tokens))
+        taken: Lengths = np.minimum(inside, min(most, self._options.step_tokens))
+        return taken
 
 
 RULES: dict[str, type[GroupRule]] = {

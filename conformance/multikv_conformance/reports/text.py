@@ -50,6 +50,10 @@ def remarks(run: Run) -> list[str]:
             lines.append(f"{result.backend}: known failure {result.case}: {result.reason}")
         if result.status == "fixed":
             lines.append(f"{result.backend}: {result.case} is a known failure, but passes now")
+    for backend in run.backends:
+        counts = (key for r in run.results if r.backend == backend for key in r.counts)
+        notes = [key for key in dict.fromkeys(counts) if key.startswith("note: ")]
+        lines += [f"{backend}: {note}" for note in listed(notes)]
     return [printable(line) for line in (*lines, *run.notes)]
 
 

@@ -13,6 +13,7 @@ from multikv_conformance.cases.scenarios import SCENARIOS
 from multikv_conformance.cases.topologies import AWKWARD, FAR_APART, PROMOTED
 from multikv_conformance.golden.check import golden_trial
 from multikv_conformance.golden.shipped import shipped_cases
+from multikv_conformance.judges.notes import departures
 from multikv_conformance.judges.trial import Trial, levels_of
 from multikv_conformance.suite.settings import Settings
 from multikv_contract import LEVELS, Layout, Level, Policy, Topology, Unsupported
@@ -94,8 +95,10 @@ def _named(candidate: Candidate, settings: Settings, level: Level) -> Iterator[C
         yield Check(named.topology.name, level, name, partial(_run, trial, level), shrinks)
 
 
-def _run(trial: Callable[[], Trial], level: Level) -> None:
-    trial().run(level)
+def _run(make_trial: Callable[[], Trial], level: Level) -> Counter[str]:
+    trial = make_trial()
+    trial.run(level)
+    return Counter(departures(trial) if level == "plan" else ())
 
 
 def _named_cases(candidate: Candidate, thorough: bool, level: Level) -> Iterator[Named]:
