@@ -14,6 +14,7 @@ NAMES: dict[Path, str] = {
     "interpreter": "optimized (triton, interpreted)",
     "cuda": "optimized (triton, cuda)",
 }
+NO_TRITON = "triton is not installed"
 _TWO_MODES = "Triton's two modes need separate processes"
 
 
@@ -27,7 +28,7 @@ def obstacle(path: Path) -> str | None:
     if path == "numba":
         return None if find_spec("numba") else "numba is not installed"
     if not find_spec("triton"):
-        return "triton is not installed"
+        return NO_TRITON
     if path == "cuda" and not _has_gpu():
         return "there is no GPU"
     if path == "interpreter" and _has_gpu():

@@ -87,8 +87,7 @@ def test_copies_are_made_in_order(backend, layout, dim):
     pairs = [(0, 1, 2), (0, 3, 4), (1, 2, 5), (0, 6, 1), (1, 5, 5), (0, 7, 1), (0, 1, 3)]
     copies = [Copy(GroupId(group), source, target) for group, source, target in pairs]
     step = Step([], [], [np.zeros((0, 1), np.int32)] * 2, [np.zeros(0, np.int64)] * 2, copies)
-    twins.reference.begin(step)
-    twins.store.begin(step)
+    twins.begin_step(step)
     twins.assert_same_bytes()
 
 

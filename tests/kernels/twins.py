@@ -1,5 +1,9 @@
-"""A store under test and the reference's, given the same steps and compared at every call."""
+"""A store under test and the reference's, given the same steps and compared at every call.
 
+In the interpreter every call also runs under the checker.
+"""
+
+from contextlib import contextmanager
 from dataclasses import fields, is_dataclass, replace
 
 import torch
@@ -67,7 +71,7 @@ def agree(found, expected, tolerance):
 class Twins:
     """Each cache is a group of its own, and the pool starts full of NaN."""
 
-    def __init__(self, backend, *caches, memory_bytes=1 << 20, **options):
+    def __init__(self, backend, *caches, memory_bytes=1 << 20, reference=True, **options):
         caches = tuple(replace(c, stride_align=max(c.stride_align, 8)) for c in caches)
         groups = options.pop("groups", tuple((cache.name,) for cache in caches))
         self.topology = Topology(name="twins", caches=caches, groups=groups)
@@ -82,8 +86,39 @@ class Twins:
         self.index = backend.index(self.topology, self.plan)
         self.store = backend.store(self.topology, self.plan, self.index, self.memory)
         index = REFERENCE.index(self.topology, self.plan)
-        self.reference = REFERENCE.store(self.topology, self.plan, index, self.expected_memory)
+        memory = self.expected_memory
+        self.reference = reference and REFERENCE.store(self.topology, self.plan, index, memory)
         self.requests = set()
+        self.checker = None
+        if backend.path == "interpreter":
+            from multikv_optimized.kernels.gpu.checker import Checker
+
+            self.checker = Checker(self.memory)
+
+    @contextmanager
+    def checked(self, read, write):
+        """In the interpreter, kernels may touch only these (cache, blocks)."""
+        if self.checker is None:
+            yield
+            return
+        read, write = ([(self.plan.pages[n], set(b) - {0}) for n, b in x] for x in (read, write))
+        self.checker.allow(read=read, write=write)
+        with self.checker.watching():
+            yield
+
+    def _pages_of(self, operation, arguments):
+        """What an operation may read and write: the blocks of its tables, and of its slots."""
+        slots = [one.slot for one in arguments[1]] if operation == "attend" else arguments[:1]
+        read, write = [], []
+        for entry in self.index.entries:
+            if entry.slot in slots:
+                group = entry.group.value
+                size = self.plan.groups[group].block_tokens if entry.payload == "paged" else 1
+                if operation != "write":
+                    read.append((entry.name, self.step.tables[group].flatten().tolist()))
+                if operation in ("write", "taps", "delta"):
+                    write.append((entry.name, (self.step.slots[group] // size).tolist()))
+        return read, write
 
     def slot(self, name):
         return self.index.resolve(name).slot
@@ -93,10 +128,17 @@ class Twins:
             self.allocator.admit(request, [ord(request[0])])
             self.requests.add(request)
         chunks = [Chunk(name, (ord(name[0]),) * count, drafts) for name, count in lengths.items()]
-        self.step = self.allocator.step(chunks)
-        self.tokens = sum(lengths.values())
-        self.reference.begin(self.step)
-        self.store.begin(self.step)
+        self.begin_step(self.allocator.step(chunks))
+
+    def begin_step(self, step):
+        self.step, self.tokens = step, sum(step.ends) - sum(step.starts)
+        if self.reference:
+            self.reference.begin(step)
+        copies = [(n, c) for c in step.copies for n in self.plan.groups[c.group.value].caches]
+        with self.checked(
+            [(n, [c.source]) for n, c in copies], [(n, [c.target]) for n, c in copies]
+        ):
+            self.store.begin(step)
 
     def steps(self, script=RAGGED):
         for lengths in script:
@@ -116,7 +158,8 @@ class Twins:
 
     def call(self, operation, *arguments, tolerance=2e-5):
         expected = getattr(self.reference, operation)(*arguments)
-        found = getattr(self.store, operation)(*moved(list(arguments), self.device))
+        with self.checked(*self._pages_of(operation, arguments)):
+            found = getattr(self.store, operation)(*moved(list(arguments), self.device))
         agree(found, expected, tolerance)
         return expected
 

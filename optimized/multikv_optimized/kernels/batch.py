@@ -87,6 +87,11 @@ def token_tiles(batch: Batch, size: int) -> Array:
     return _columns(_before(batch.lengths)[chunks] + skipped, counts, chunks)
 
 
+def first_tiles(batch: Batch, size: int) -> Array:
+    """[chunks]: each chunk's first among `token_tiles`."""
+    return _before(-(-batch.lengths // size)).astype(np.int32)
+
+
 def visible_rows(batch: Batch, retention: Retention) -> Array:
     """[tokens, 2]: the first row that a token sees, and the one after its last."""
     keep, span, tokens_per_row = retention

@@ -2,6 +2,9 @@
 
 One kernel serves decode, prefill and selections. A program's queries are TOKENS tokens of one chunk
 by GROUP_TILE query heads of one head of the cache; its rows are one split of what they see.
+
+Scores are [rows, queries], the transpose of the usual. The cache is then the tall operand of both
+products, so that a few queries waste little and a wide latent's sums spread over all the warps.
 """
 
 import triton.language as tl
@@ -10,7 +13,7 @@ from multikv_optimized.kernels.gpu.numbers import LOWEST, operand, product, row_
 from multikv_optimized.kernels.gpu.runtime import kernel
 
 
-@kernel("tokens", "columns", "selected_width", "first_part")
+@kernel(writes="sums norms", varying="tokens columns selected_width first_part")
 def attend(
     sums: tl.tensor,
     norms: tl.tensor,
@@ -80,51 +83,51 @@ def attend(
         begin, end = 0, tl.minimum(tl.load(selected_counts + first_token), selected_width)
     else:
         begin, end = oldest, newest
-        lows = tl.load(visible + 2 * token, mask=asks, other=0)[:, None]
-        highs = tl.load(visible + 2 * token + 1, mask=asks, other=0)[:, None]
+        lows = tl.load(visible + 2 * token, mask=asks, other=0)[None, :]
+        highs = tl.load(visible + 2 * token + 1, mask=asks, other=0)[None, :]
     share = tl.cdiv(end - begin, tl.num_programs(1) * ROWS) * ROWS
     begin += split * share
     end = tl.minimum(end, begin + share)
 
     peak = tl.full((QUERIES,), LOWEST, tl.float32)
     total = tl.full((QUERIES,), 0.0, tl.float32)
-    mixed = tl.full((QUERIES, VALUES), 0.0, tl.float32)
+    mixed = tl.full((VALUES, QUERIES), 0.0, tl.float32)
     for first in range(begin, end, ROWS):
         rows = first + tl.arange(0, ROWS)
         live = rows < end
         if SELECTS:
             rows = tl.load(selected + rows, mask=live, other=-1)
             live = (rows >= oldest) & (rows < newest)
-            seen = live[None, :]
+            seen = live[:, None]
         else:
-            seen = live[None, :] & (rows[None, :] >= lows) & (rows[None, :] < highs)
+            seen = live[:, None] & (rows[:, None] >= lows) & (rows[:, None] < highs)
         offsets = row_offsets(table, rows, live, block_stride, BLOCK_ROWS, HEADS * HEAD_STRIDE)
         found, live = data + offsets[:, None], live[:, None]
         keys = operand(tl.load(found + front, mask=live & (front < KEY_DIM), other=0), FP8, DOT)
-        scores = tl.full((QUERIES, ROWS), 0.0, tl.float32)
-        scores = product(query_front, tl.trans(keys), scores, QUERY_TERMS)
+        scores = tl.full((ROWS, QUERIES), 0.0, tl.float32)
+        scores = product(keys, tl.trans(query_front), scores, QUERY_TERMS)
         if BACK:
             rest = operand(tl.load(found + back, mask=live & (back < KEY_DIM), other=0), FP8, DOT)
-            scores = product(query_back, tl.trans(rest), scores, QUERY_TERMS)
+            scores = product(rest, tl.trans(query_back), scores, QUERY_TERMS)
         scores = tl.where(seen, scores * scale, float("-inf"))
-        new_peak = tl.maximum(peak, tl.max(scores, axis=1))
-        fade, weights = tl.exp(peak - new_peak), tl.exp(scores - new_peak[:, None])
-        peak, total = new_peak, total * fade + tl.sum(weights, axis=1)
+        new_peak = tl.maximum(peak, tl.max(scores, axis=0))
+        fade, weights = tl.exp(peak - new_peak), tl.exp(scores - new_peak[None, :])
+        peak, total = new_peak, total * fade + tl.sum(weights, axis=0)
         if LATENT:
             values = keys
         else:
             stored = tl.load(found + KEY_DIM + value, mask=live & (value < VALUE_DIM), other=0)
             values = operand(stored, FP8, DOT)
-        mixed = product(weights, values, mixed * fade[:, None], WEIGHT_TERMS)
+        mixed = product(tl.trans(values), weights, mixed * fade[None, :], WEIGHT_TERMS)
 
     query += (first_part + split).to(tl.int64) * tokens * (HEADS * GROUP)
     tl.store(norms + 2 * query, peak, mask=asks)
     tl.store(norms + 2 * query + 1, total, mask=asks)
     target = sums + query[:, None] * VALUE_DIM + value
-    tl.store(target, mixed, mask=asks[:, None] & (value < VALUE_DIM))
+    tl.store(target, tl.trans(mixed), mask=asks[:, None] & (value < VALUE_DIM))
 
 
-@kernel("parts", "count")
+@kernel(writes="out", varying="parts count")
 def merge(
     out: tl.tensor,
     sums: tl.tensor,

@@ -77,6 +77,7 @@ class TritonKernels:
             moves=upload(table, memory.device),
             UNIT=unit,
             WORDS=words,
+            num_warps=8,
         )
 
     def write(self, cache: Rows, new_rows: Tensor) -> None:
@@ -95,6 +96,7 @@ class TritonKernels:
             HEAD_WIDTH=cache.head_width,
             ROWS=tile_rows,
             COLUMNS=tile_columns,
+            num_warps=8,
         )
 
     def pool(self, cache: Rows, new_rows: Tensor, pooling: Pooling, out: Tensor) -> None:
@@ -201,7 +203,9 @@ class TritonKernels:
         """One reading's programs, splits and arguments."""
         group = queries.shape[1] // cache.heads
         one_token = chosen is not None or self._batch.longest_chunk == 1
-        tile = tiles.attention(cache, queries.dtype, group, value_dim, one_token)
+        tile = tiles.attention(
+            cache, queries.dtype, group, value_dim, one_token, chosen is not None
+        )
         tile_tokens = 1 if one_token else tile["QUERIES"] // tile["GROUP_TILE"]
         token_tiles = self._staged[recipes.token_tiles, tile_tokens]
         programs = len(token_tiles) * cache.heads * ceil_div(group, tile["GROUP_TILE"])
@@ -257,28 +261,41 @@ class TritonKernels:
         out: Tensor,
     ) -> None:
         heads, key_dim, value_dim = state.shape
-        if self._batch.longest_chunk >= tiles.SEGMENTS_FROM:
-            kernel, tile = states.delta_segments, tiles.delta_segments(key_dim, value_dim)
-        else:
-            kernel, tile = states.delta_steps, tiles.delta_steps(heads, key_dim, value_dim)
-        kernel(
-            self._batch.chunks,
-            ceil_div(heads, tile.get("HEAD_TILE", 1)),
-            ceil_div(value_dim, tile["VALUES"]),
-            **_pages(state) | _writing(state) | tile,
+        inputs = {"queries": queries, "keys": keys, "log_decay": log_decay}
+        shared = inputs | {"HEADS": heads, "KEY_DIM": key_dim, "DECAYS": log_decay.shape[2]}
+        carrying = shared | _pages(state) | _writing(state)
+        carrying.update(
             out=out,
-            queries=queries,
-            keys=keys,
             values=values,
-            log_decay=log_decay,
-            beta=beta,
             table=self._staged[recipes.block_table, state.addressing],
             slots=self._staged[recipes.slot_mapping, state.addressing, 1],
             spans=self._staged[recipes.chunk_spans,],
-            HEADS=heads,
-            KEY_DIM=key_dim,
             VALUE_DIM=value_dim,
-            DECAYS=log_decay.shape[2],
+        )
+        if self._batch.longest_chunk < tiles.SEGMENTS_FROM:
+            tile = tiles.delta_steps(heads, key_dim, value_dim)
+            grid = ceil_div(heads, tile["HEAD_TILE"]), ceil_div(value_dim, tile["VALUES"])
+            states.delta_steps(self._batch.chunks, *grid, **carrying | tile, beta=beta)
+            return
+        size = tiles.SEGMENT
+        segments = self._staged[recipes.token_tiles, size]
+        solved = out.new_empty((len(segments), heads, 2, size, size))
+        states.delta_solve(
+            len(segments),
+            heads,
+            **shared | tiles.DELTA_SOLVE,
+            solved=solved,
+            beta=beta,
+            segments=segments,
+        )
+        tile = tiles.delta_segments(key_dim, value_dim)
+        states.delta_segments(
+            self._batch.chunks,
+            heads,
+            ceil_div(value_dim, tile["VALUES"]),
+            **carrying | tile,
+            solved=solved,
+            first_segments=self._staged[recipes.first_tiles, size],
         )
 
     def _reading(self, cache: Rows) -> dict[str, Any]:

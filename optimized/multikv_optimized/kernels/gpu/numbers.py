@@ -58,17 +58,17 @@ def operand(stored: tl.tensor, FP8: tl.constexpr, DOT: tl.constexpr) -> tl.tenso
 def product(left: tl.tensor, right: tl.tensor, total: tl.tensor, TERMS: tl.constexpr) -> tl.tensor:
     """total + left @ right, in float32.
 
-    A 16-bit `right` goes to the tensor cores, with `left` as a sum of `TERMS` numbers of that
+    A 16-bit `left` goes to the tensor cores, with `right` as a sum of `TERMS` numbers of that
     dtype. Three terms of bfloat16 hold a float32 exactly.
     """
-    if right.dtype == tl.float32:
-        total = tl.dot(left.to(tl.float32), right, total, input_precision="ieee")
+    if left.dtype == tl.float32:
+        total = tl.dot(left, right.to(tl.float32), total, input_precision="ieee")
     else:
         for number in tl.static_range(TERMS):
-            term = left.to(right.dtype)
-            total = tl.dot(term, right, total)
+            term = right.to(left.dtype)
+            total = tl.dot(left, term, total)
             if number + 1 < TERMS:
-                left = left.to(tl.float32) - term.to(tl.float32)
+                right = right.to(tl.float32) - term.to(tl.float32)
     return total
 
 

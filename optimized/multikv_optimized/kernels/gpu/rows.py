@@ -13,7 +13,7 @@ def _in_row(column: tl.tensor, HEAD_WIDTH: tl.constexpr, HEAD_STRIDE: tl.constex
     return column
 
 
-@kernel()
+@kernel(writes="memory")
 def copy(memory: tl.tensor, moves: tl.tensor, UNIT: tl.constexpr, WORDS: tl.constexpr) -> None:
     """A move is a source, a target and a size, each counted in units of UNIT words."""
     move = moves + 3 * tl.program_id(0)
@@ -23,7 +23,7 @@ def copy(memory: tl.tensor, moves: tl.tensor, UNIT: tl.constexpr, WORDS: tl.cons
     tl.store(memory + target + word, words, mask=word < size)
 
 
-@kernel("count", "num_blocks")
+@kernel(writes="data", varying="count num_blocks")
 def write(
     data: tl.tensor,
     rows: tl.tensor,
@@ -57,7 +57,7 @@ def write(
     tl.store(target, encode(numbers, data, FP8, OVERFLOW), mask=live)
 
 
-@kernel("count", "columns")
+@kernel(writes="out", varying="count columns")
 def pool(
     out: tl.tensor,
     data: tl.tensor,

@@ -39,21 +39,25 @@ def intercepted(handler: Callable[[Launch], None]) -> Iterator[None]:
 
 
 class Kernel:
-    def __init__(self, function: Callable[..., None], varying: tuple[str, ...]) -> None:
-        self.name = function.__name__
-        self.function = triton.jit(function, do_not_specialize=varying)
+    def __init__(self, function: Callable[..., None], writes: str, varying: str) -> None:
+        self.name, self.writes = function.__name__, writes.split()
+        self.function = triton.jit(function, do_not_specialize=varying.split())
         KERNELS.append(self)
 
     def __call__(self, *grid: int, **arguments: object) -> None:
-        _handlers[-1](Launch(self, grid, arguments))
+        # Fused multiply-adds are Triton's default today, which it has announced it may change.
+        _handlers[-1](Launch(self, grid, arguments | {"enable_fp_fusion": True}))
 
 
 KERNELS: list[Kernel] = []
 
 
-def kernel(*varying: str) -> Callable[[Callable[..., None]], Kernel]:
-    """`varying` names the integers that change from step to step, and must cause no compilation."""
-    return lambda function: Kernel(function, varying)
+def kernel(*, writes: str, varying: str = "") -> Callable[[Callable[..., None]], Kernel]:
+    """`writes` names the arguments that the kernel stores through.
+
+    `varying` names the integers that change from step to step, and must cause no compilation.
+    """
+    return lambda function: Kernel(function, writes, varying)
 
 
 def inline(function: Callable[..., Any]) -> Any:

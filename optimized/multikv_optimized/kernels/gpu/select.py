@@ -6,7 +6,7 @@ from multikv_optimized.kernels.gpu.numbers import operand, product, row_offsets
 from multikv_optimized.kernels.gpu.runtime import inline, kernel
 
 
-@kernel("columns", "room")
+@kernel(writes="ranks", varying="columns room")
 def score(
     ranks: tl.tensor,
     queries: tl.tensor,
@@ -34,13 +34,14 @@ def score(
     first_token = tl.load(tiles + 3 * tile)
     tile_tokens = tl.load(tiles + 3 * tile + 1)
     table += tl.load(tiles + 3 * tile + 2).to(tl.int64) * columns
-    lane, column = tl.arange(0, TOKENS * HEAD_TILE)[:, None], tl.arange(0, COLUMNS)[None, :]
+    lane, column = tl.arange(0, TOKENS * HEAD_TILE), tl.arange(0, COLUMNS)[None, :]
     asks = (lane // HEAD_TILE < tile_tokens) & (lane % HEAD_TILE < HEADS)
     query = (first_token + lane // HEAD_TILE).to(tl.int64) * HEADS + lane % HEAD_TILE
-    asked = tl.load(queries + query * DIM + column, mask=asks & (column < DIM), other=0.0)
-    weight = tl.load(weights + query, mask=asks, other=0.0)
+    starts = queries + query[:, None] * DIM
+    asked = tl.trans(tl.load(starts + column, mask=asks[:, None] & (column < DIM), other=0.0))
+    weight = tl.load(weights + query, mask=asks, other=0.0)[None, :]
 
-    place = tl.arange(0, TOKENS)[:, None]
+    place = tl.arange(0, TOKENS)[None, :]
     token = first_token + place
     lows = tl.load(visible + 2 * token, mask=place < tile_tokens, other=0)
     highs = tl.load(visible + 2 * token + 1, mask=place < tile_tokens, other=0)
@@ -48,16 +49,15 @@ def score(
     begin = tl.load(visible + 2 * first_token) + tl.program_id(1) * ROWS
     end = tl.load(visible + 2 * (first_token + tile_tokens) - 1)
     for first in range(begin, end, tl.num_programs(1) * ROWS):
-        rows = first + tl.arange(0, ROWS)
-        offsets = row_offsets(table, rows, rows < end, block_stride, BLOCK_ROWS, ROW_STRIDE)
-        live = (rows < end)[:, None] & (column < DIM)
-        keys = operand(tl.load(data + offsets[:, None] + column, mask=live, other=0), FP8, DOT)
-        products = tl.full((TOKENS * HEAD_TILE, ROWS), 0.0, tl.float32)
-        products = tl.maximum(product(asked, tl.trans(keys), products, 3), 0.0) * weight
-        scores = tl.sum(tl.reshape(products, (TOKENS, HEAD_TILE, ROWS)), axis=1)
+        rows = first + tl.arange(0, ROWS)[:, None]
+        found = data + row_offsets(table, rows, rows < end, block_stride, BLOCK_ROWS, ROW_STRIDE)
+        stored = tl.load(found + column, mask=(rows < end) & (column < DIM), other=0)
+        products = tl.full((ROWS, TOKENS * HEAD_TILE), 0.0, tl.float32)
+        products = tl.maximum(product(operand(stored, FP8, DOT), asked, products, 3), 0.0) * weight
+        scores = tl.sum(tl.reshape(products, (ROWS, TOKENS, HEAD_TILE)), axis=2)
         bits = scores.to(tl.int32, bitcast=True)
-        seen = (rows[None, :] >= lows) & (rows[None, :] < highs)
-        tl.store(ranks + rows[None, :], tl.where(bits < 0, -(bits & 0x7FFFFFFF), bits), mask=seen)
+        ordered = tl.where(bits < 0, -(bits & 0x7FFFFFFF), bits)
+        tl.store(ranks + rows, ordered, mask=(rows >= lows) & (rows < highs))
 
 
 @inline
@@ -69,7 +69,7 @@ def _ranks_from(
     return tl.load(ranks + row, mask=row < count, other=-(2**31))
 
 
-@kernel("tokens", "room")
+@kernel(writes="rows counts", varying="tokens room")
 def keep_best(
     rows: tl.tensor,
     counts: tl.tensor,

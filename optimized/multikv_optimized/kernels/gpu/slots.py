@@ -10,10 +10,10 @@ from multikv_optimized.kernels.batch import Array
 from multikv_optimized.kernels.gpu.runtime import kernel
 from multikv_optimized.kernels.gpu.staging import upload
 
-_CHUNKS, _TOKENS = 16, 64
+_CHUNKS, _TOKENS = 8, 64
 
 
-@kernel("chunks", "columns")
+@kernel(writes="slots", varying="chunks columns")
 def map_slots(
     slots: tl.tensor,
     table: tl.tensor,

@@ -18,6 +18,8 @@ PROGRAMS = 264
 """Enough programs to fill a large GPU twice."""
 SEGMENTS_FROM = 32
 """The length of a step's longest chunk from which the delta rule is chunked."""
+SEGMENT = 16
+DELTA_SOLVE = {"TOKENS": SEGMENT, "KEYS": 16}
 
 
 def ceil_div(number: int, unit: int) -> int:
@@ -42,7 +44,8 @@ def flat(width: int) -> tuple[int, int]:
 def pooling(members: int, channels: int) -> dict[str, int]:
     together = min(power_of_two(members), 16)
     columns = min(power_of_two(channels), NUMBERS // together, 512)
-    return {"RUNS": NUMBERS // (together * columns), "MEMBERS": together, "COLUMNS": columns}
+    runs = NUMBERS // (together * columns)
+    return {"RUNS": runs, "MEMBERS": together, "COLUMNS": columns, "num_warps": 8}
 
 
 def _dot_dtype(pages: torch.dtype, queries: torch.dtype) -> Any:
@@ -52,32 +55,39 @@ def _dot_dtype(pages: torch.dtype, queries: torch.dtype) -> Any:
     return tl.bfloat16 if pages == torch.bfloat16 or pages.itemsize == 1 else tl.float32
 
 
+def _stages(dot: Any, lookups: int) -> int:
+    """Triton shares its stages among loads that depend on each other: these keep two in flight."""
+    return 1 + (lookups + 1) * (1 if dot == tl.float32 else 2)
+
+
 def attention(
-    cache: Rows, queries: torch.dtype, group: int, value_dim: int, one_token: bool
+    cache: Rows, queries: torch.dtype, group: int, value_dim: int, one_token: bool, selects: bool
 ) -> dict[str, Any]:
     dot = _dot_dtype(cache.dtype, queries)
     native = (dot, queries) in ((tl.bfloat16, torch.bfloat16), (tl.float16, torch.float16))
     values = _side(value_dim)
     front = max(_side(cache.key_dim + 1) // 2, 16 if cache.value_dim else values)
-    back = _side(cache.key_dim - front) if cache.key_dim > front else 0
     if cache.value_dim is None:
         values = front
     widest = max(front, values)
-    most = _clamp((32768 if native else 4096) // widest, 16, 64)
+    most = _clamp((32768 if native else 2048) // widest, 16, 64)
     group_tile = min(power_of_two(group), most)
     count = max(group_tile, 16) if one_token else most
+    rows = _clamp(2048 // widest, 16, 64) if dot == tl.float32 else _clamp(8192 // widest, 32, 64)
+    if cache.dtype.itemsize == 1 and count == 64:
+        rows = 32  # bytes are widened in registers, beside the sums
     return {
         "DOT": dot,
         "QUERY_TERMS": 1 if native else 3,
         "WEIGHT_TERMS": 2 if native else 3,
         "QUERIES": count,
         "GROUP_TILE": group_tile,
-        "ROWS": _clamp((8192 if dot != tl.float32 else 2048) // widest, 16, 64),
+        "ROWS": rows,
         "FRONT": front,
-        "BACK": back,
+        "BACK": _side(cache.key_dim - front) if cache.key_dim > front else 0,
         "VALUES": values,
-        "num_warps": 8 if count * widest >= 8192 else 4,
-        "num_stages": 3 if dot != tl.float32 else 2,
+        "num_warps": 4 if native and count * widest <= 4096 else 8,
+        "num_stages": _stages(dot, 1 + selects),
     }
 
 
@@ -89,21 +99,22 @@ def splits(cache: Rows, programs: int, rows: int, part_bytes: int) -> int:
 
 def scoring(cache: Rows, heads: int, dim: int, one_token: bool) -> dict[str, Any]:
     head_tile, columns = power_of_two(heads), _side(dim)
-    queries = 16 if one_token else _clamp(8192 // columns, 16, 256)
+    dot = _dot_dtype(cache.dtype, torch.float32)
+    queries = _clamp((2048 if dot == tl.float32 else 8192) // columns, 16, 128)
     return {
-        "DOT": _dot_dtype(cache.dtype, torch.float32),
-        "TOKENS": max(queries // head_tile, 1),
+        "DOT": dot,
+        "TOKENS": max((16 if one_token else queries) // head_tile, 1),
         "HEAD_TILE": head_tile,
-        "ROWS": 32,
+        "ROWS": 32 if dot == tl.float32 else 64,
         "COLUMNS": columns,
         "num_warps": 8,
-        "num_stages": 2,
+        "num_stages": _stages(dot, 1),
     }
 
 
 def ranking(room: int) -> dict[str, int]:
     rows = 32 if room <= 128 else 512
-    return {"TOKENS": 512 // rows, "ROWS": rows, "num_warps": 8}
+    return {"TOKENS": 512 // rows, "ROWS": rows, "num_warps": 16}
 
 
 def delta_steps(heads: int, key_dim: int, value_dim: int) -> dict[str, int]:
@@ -114,6 +125,6 @@ def delta_steps(heads: int, key_dim: int, value_dim: int) -> dict[str, int]:
 
 
 def delta_segments(key_dim: int, value_dim: int) -> dict[str, int]:
-    keys = _side(key_dim)
-    tokens = 32 if keys <= 32 else 16
-    return {"TOKENS": tokens, "KEYS": keys, "VALUES": min(_side(value_dim), 32), "num_warps": 8}
+    keys, values = _side(key_dim), min(_side(value_dim), 64)
+    warps = 8 if keys * values > 1024 else 4
+    return {"TOKENS": SEGMENT, "KEYS": keys, "VALUES": values, "num_warps": warps, "num_stages": 1}

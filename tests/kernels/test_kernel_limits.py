@@ -1,0 +1,258 @@
+"""Huge pools, refusals, and what a step may keep or wait for."""
+
+import gc
+import random
+import tracemalloc
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from twins import REFERENCE, Twins, agree, kv, latent, moved, state
+
+from multikv_contract import (
+    BadInput,
+    Copy,
+    FlatIndex,
+    Group,
+    GroupId,
+    IncompatiblePages,
+    Page,
+    Plan,
+    Pooling,
+    Reading,
+    Step,
+    Unsupported,
+    WrongIndexType,
+)
+from multikv_optimized.overlap import check_overlap
+
+DELTA = (2, 4, 4)
+
+
+def hybrid(backend, **options):
+    caches = latent(dtype="bfloat16"), state(((6, 3), "float32"), (DELTA, "float32"))
+    return Twins(backend, *caches, **options)
+
+
+def inputs_for(tokens):
+    vectors = [torch.randn(tokens, 2, 4) / 2 for _ in range(3)]
+    gates = [-torch.rand(tokens, 2, 1), torch.rand(tokens, 2)]
+    shapes = (24,), (4, 24), (4,), (6,)
+    return [*(torch.randn(tokens, *shape) for shape in shapes), *vectors, *gates]
+
+
+def every_operation(store, index, inputs):
+    rows, queries, weights, values, *delta = inputs
+    paged, recurrent = index.resolve("latent").slot, index.resolve("state").slot
+    pooled = store.pool(paged, rows, Pooling(1, again=1))
+    store.write(paged, rows)
+    selection = store.select(paged, queries, weights, 3)
+    attended = store.attend(queries, [Reading(paged), Reading(paged, selection)], 0.2)
+    return [
+        pooled,
+        selection,
+        attended,
+        store.taps(recurrent, 0, values),
+        store.delta(recurrent, 1, *delta),
+    ]
+
+
+def assert_all_agree(found, expected):
+    for one, other in zip(found, expected, strict=True):
+        agree(one, other, 2e-5)
+
+
+def test_a_block_past_two_to_the_31_numbers(backend, tmp_path):
+    """The reference runs on blocks 1 and 2 of a small pool, and the store on the last of 9 GiB."""
+    twins, size = hybrid(backend), 9 << 30
+    plan = REFERENCE.plan(twins.topology, replace(twins.options, memory_bytes=size))
+    far = plan.num_blocks - 20
+    assert far * plan.block_bytes // 4 > 2**31
+    if backend.device == "cpu":  # a sparse file takes only the room that is touched
+        memory = torch.from_file(str(tmp_path / "pool"), True, size, dtype=torch.uint8)
+        (tmp_path / "pool").unlink()
+    else:
+        memory = torch.empty(size, dtype=torch.uint8, device=backend.device)
+    index = backend.index(twins.topology, plan)
+    store = backend.store(twins.topology, plan, index, memory)
+    for lengths in {"a": 33}, {"a": 1, "b": 1}:
+        if "b" in lengths:
+            twins.allocator.fork("a", "b")
+            twins.requests.add("b")
+        twins.begin(lengths)
+        step = twins.step
+        tables = [np.where(table, table + far, 0) for table in step.tables]
+        slots = [np.where(s, s + far * n, 0) for s, n in zip(step.slots, (8, 1), strict=True)]
+        copies = [Copy(c.group, c.source + far, c.target + far) for c in step.copies]
+        inputs = inputs_for(twins.tokens)
+        store.begin(Step(step.starts, step.ends, tables, slots, copies))
+        found = every_operation(store, index, moved(inputs, backend.device))
+        assert_all_agree(found, every_operation(twins.reference, twins.index, inputs))
+    assert copies
+
+
+def test_a_captured_decode_replays_on_later_steps(triton_backend, monkeypatch):
+    """Without a GPU, a list of the launches stands in for the CUDA graph."""
+    from multikv_optimized.kernels.gpu import runtime, staging
+
+    twins = hybrid(triton_backend)
+
+    def step(lengths):
+        twins.begin(lengths)
+        inputs = inputs_for(twins.tokens)
+        return moved(inputs, twins.device), every_operation(twins.reference, twins.index, inputs)
+
+    for lengths in {"a": 18, "b": 5}, {"a": 1, "b": 1}:
+        static, _ = step(lengths)
+        every_operation(twins.store, twins.index, static)
+    # A copy that torch makes is no launch, so the rows come already rounded.
+    static[0] = static[0].bfloat16()
+    twins.store.write(twins.slot("latent"), static[0])
+    if twins.device == "cuda":
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            results = every_operation(twins.store, twins.index, static)
+        replay = graph.replay
+    else:
+        launches = []
+        with monkeypatch.context() as patch, runtime.intercepted(launches.append):
+            patch.setattr(staging, "capturing", lambda: True)
+            results = every_operation(twins.store, twins.index, static)
+
+        def replay():
+            for launch in launches:
+                launch.run()
+
+    for lengths in [{"b": 1, "a": 1}] * 4 + [{"a": 1, "b": 1}] * 3:
+        inputs, expected = step(lengths)
+        for target, source in zip(static, inputs, strict=True):
+            target.copy_(source)
+        replay()
+        assert_all_agree(results, expected)
+
+
+def test_steps_keep_no_memory(numba_backend):
+    twins = hybrid(numba_backend)
+    twins.begin({"a": 9, "b": 2})
+    inputs = inputs_for(twins.tokens)
+
+    def run(steps):
+        for again in range(steps):
+            twins.store.begin(twins.step)
+            every_operation(twins.store, twins.index, inputs)
+            twins.store.pool(twins.slot("latent"), inputs[0], Pooling(2, again=again))
+        gc.collect()
+        return tracemalloc.get_traced_memory()[0]
+
+    run(1)
+    tracemalloc.start()
+    try:
+        before, after = run(300), run(300)
+    finally:
+        tracemalloc.stop()
+    assert after - before < 300 * 32
+
+
+@pytest.mark.parametrize(
+    ("cache", "reason"),
+    [
+        (latent(row_bytes=40), "row_bytes is 40, and a row's numbers take 96"),
+        (latent(tokens_per_row=3), "not a whole number of rows"),
+    ],
+)
+def test_rows_that_do_not_fit_are_unsupported(backend, cache, reason):
+    twins = Twins(backend, cache, reference=False)
+    twins.begin({"a": 3})
+    with pytest.raises(Unsupported, match=reason):
+        twins.store.write(twins.slot("latent"), twins.new_rows("latent"))
+
+
+def test_misaligned_rows_need_the_cpu(backend):
+    twins = Twins(backend, latent(row_bytes=97), reference=False)
+    twins.begin({"a": 3})
+    slot, rows = twins.slot("latent"), twins.new_rows("latent")
+    if backend.path == "numba":
+        twins.store.write(slot, rows)
+        twins.begin({"a": 1})
+        assert torch.equal(twins.store.pool(slot, rows[:1], Pooling(1, again=3))[:3], rows)
+    else:
+        with pytest.raises(Unsupported, match="do not start at multiples of 4"):
+            twins.store.write(slot, rows)
+
+
+def test_wrong_arguments_never_reach_a_kernel(backend):
+    twins = Twins(backend, kv(), latent(keep="ring"), state(((6, 3), "float32")))
+    store, paged, recurrent = twins.store, twins.slot("kv"), twins.slot("state")
+    with pytest.raises(BadInput, match="step: none has begun"):
+        store.write(paged, torch.zeros(3, 68))
+    twins.begin({"a": 3})
+    for wrong in FlatIndex(0), recurrent:
+        with pytest.raises(WrongIndexType):
+            store.write(wrong, torch.zeros(3, 68))
+    with pytest.raises(WrongIndexType):
+        store.taps(paged, 0, torch.zeros(3, 6))
+    with pytest.raises(Unsupported, match="only pool reads a ring"):
+        store.attend(torch.zeros(3, 1, 24), [Reading(twins.slot("latent"))], 1)
+    with pytest.raises(BadInput, match=r"rows: must be \[3, 68\], not \[2, 68\]"):
+        store.write(paged, torch.zeros(2, 68))
+    with pytest.raises(BadInput, match="a multiple of 2"):
+        store.attend(torch.zeros(3, 3, 17), [Reading(paged)], 1)
+    tables, slots = twins.step.tables, twins.step.slots
+    store.begin(replace(twins.step, tables=[t + 10**6 for t in tables], slots=[-s for s in slots]))
+    with pytest.raises(BadInput, match=r"slots\[0\]: holds -"):
+        store.write(paged, torch.zeros(3, 68))
+    with pytest.raises(BadInput, match=r"tables\[0\]: holds 1000001"):
+        store.attend(torch.zeros(3, 2, 17), [Reading(paged)], 1)
+    with pytest.raises(BadInput, match=r"copies\[0\]"):
+        store.begin(replace(twins.step, copies=[Copy(GroupId(0), 1, 10**6)]))
+    with pytest.raises(BadInput, match="memory: has 1000 bytes"):
+        backend.store(twins.topology, twins.plan, twins.index, twins.memory[:1000])
+
+
+def test_a_store_refuses_overlapping_pages(backend):
+    twins = Twins(backend, kv(), latent())
+    pages = twins.plan.pages | {"latent": replace(twins.plan.pages["latent"], stride=800)}
+    with pytest.raises(IncompatiblePages, match="block 1 of latent overlaps block 0 of kv"):
+        backend.store(twins.topology, replace(twins.plan, pages=pages), twins.index, twins.memory)
+
+
+def test_overlap_is_found_exactly_when_two_pages_share_a_byte():
+    draw, verdicts = random.Random(0).randint, set()
+    for _ in range(3000):
+        count, one_pool, stride = draw(1, 4), draw(0, 3) > 0, draw(2, 9)
+        homes = {name: draw(0, 1) for name in "abc"}
+        pages = {
+            name: Page(offset=draw(0, 14), stride=stride + (draw(0, 4) == 0), bytes=draw(1, 3))
+            for name in homes
+        }
+        owners = {}
+        for name, page in pages.items():
+            for block in range(count):
+                for byte in range(page.bytes):
+                    place = page.offset + block * page.stride + byte
+                    owners.setdefault(place, []).append((homes[name], block))
+        allowed = all(
+            len(found) == 1 or (one_pool and sorted(found) == [(0, found[0][1]), (1, found[0][1])])
+            for found in owners.values()
+        )
+        groups = tuple(
+            Group(
+                caches=tuple(name for name in homes if homes[name] == group),
+                keep="all",
+                block_tokens=1,
+                blocks_per_request=1,
+                num_blocks=None if one_pool else count,
+            )
+            for group in (0, 1)
+        )
+        plan = Plan(
+            groups=groups, num_blocks=count if one_pool else None, capacity_tokens=1, pages=pages
+        )
+        verdicts.add(allowed)
+        if allowed:
+            check_overlap(plan)
+        else:
+            with pytest.raises(IncompatiblePages):
+                check_overlap(plan)
+    assert verdicts == {True, False}
