@@ -6,11 +6,12 @@ from importlib import import_module
 
 import click
 
+from multikv_conformance.backends.protocol.failure import ProtocolError
 from multikv_conformance.reports.text import printable
 from multikv_contract import BadInput, MultikvError
 
 # Each is the function of that name in the module of that name, imported only when it is run.
-_COMMANDS = ("check", "diff", "golden", "plan", "schema", "topology")
+_COMMANDS = ("check", "diff", "export", "golden", "plan", "schema", "serve", "topology")
 
 
 class _Commands(click.Group):
@@ -26,7 +27,7 @@ class _Commands(click.Group):
     def invoke(self, ctx: click.Context) -> object:
         try:
             return super().invoke(ctx)
-        except MultikvError as error:
+        except (MultikvError, ProtocolError) as error:
             lines = [str(error)] if isinstance(error, BadInput) else str(error).splitlines()
             click.echo("multikv: " + "\n".join(map(printable, lines)), err=True)
             ctx.exit(2 if isinstance(error, BadInput) else 1)

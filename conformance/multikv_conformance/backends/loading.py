@@ -17,8 +17,12 @@ _PATHS: dict[str, Any] = {f"optimized:{path}": path for path in ("numba", "inter
 
 
 def load_candidate(arguments: tuple[str, str]) -> Candidate:
-    """`arguments` are `("--backend", name)`."""
-    name = arguments[1]
+    """`arguments` are `("--backend", name)` or `("--exec", command)`. Close it after use."""
+    option, name = arguments
+    if option == "--exec":
+        from multikv_conformance.backends.protocol.client import EngineBackend
+
+        return Candidate(Completed(EngineBackend(name), name), arguments)
     backend = Completed(_backend(name), name)
     return Candidate(backend, arguments, slow=name == "optimized:interpreter")
 

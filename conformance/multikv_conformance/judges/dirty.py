@@ -1,39 +1,49 @@
 """A backend's store on dirty memory, ready to run steps."""
 
-import mmap
-import tempfile
+from collections.abc import Callable
+from functools import partial
 
-import torch
+from torch import Tensor
 
+from multikv_conformance.backends.pool import fill, new_pool
+from multikv_conformance.backends.protocol.store import EngineStore
 from multikv_conformance.judges.allocate import Stepped
-from multikv_contract import Backend, Options, Plan, Topology
+from multikv_contract import Backend, Index, Options, Plan, Store, Topology
 
 _NAN = 0xFF  # in every floating dtype
 _MOST_FILLED = 2**28
 
 
 class DirtyStore:
-    """Memory starts as NaN. A recycled block is NaN again if its id is odd, and stale if even."""
+    """Memory starts as NaN. A recycled block is NaN again if its id is odd, and stale if even.
 
-    def __init__(self, backend: Backend, topology: Topology, options: Options, plan: Plan) -> None:
+    `open_store` stands in for the backend's `store`.
+    """
+
+    def __init__(
+        self,
+        backend: Backend,
+        topology: Topology,
+        options: Options,
+        plan: Plan,
+        open_store: Callable[[Topology, Plan, Index, Tensor], Store] | None = None,
+    ) -> None:
         self._plan, size = plan, options.memory_bytes
-        if size <= _MOST_FILLED or backend.device != "cpu":
-            self._memory = torch.full((size,), _NAN, dtype=torch.uint8, device=backend.device)
-        else:  # the system backs only the pages that are touched
-            self._memory = torch.frombuffer(_sparse(size), dtype=torch.uint8)
+        is_sparse = size > _MOST_FILLED and backend.device == "cpu"
+        memory = new_pool(size, 0 if is_sparse else _NAN, backend.device)
         self.index = backend.index(topology, plan)
-        self.store = backend.store(topology, plan, self.index, self._memory)
+        self.store = (open_store or backend.store)(topology, plan, self.index, memory)
+        self._fill = (
+            self.store.fill if isinstance(self.store, EngineStore) else partial(fill, memory)
+        )
 
     def begin(self, stepped: Stepped) -> None:
         self.store.begin(stepped.step)
-        for group, block in stepped.fresh:
-            for name in self._plan.groups[group].caches if block % 2 else ():
-                page = self._plan.pages[name]
-                start = page.offset + block * page.stride
-                self._memory[start : start + page.bytes] = _NAN
-
-
-def _sparse(size: int) -> mmap.mmap:
-    with tempfile.TemporaryFile() as file:
-        file.truncate(size)
-        return mmap.mmap(file.fileno(), size)
+        spans = [
+            (page.offset + block * page.stride, page.bytes)
+            for group, block in stepped.fresh
+            for page in (self._plan.pages[name] for name in self._plan.groups[group].caches)
+            if block % 2
+        ]
+        if spans:
+            self._fill(spans, _NAN)

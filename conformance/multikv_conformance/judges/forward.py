@@ -6,10 +6,13 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
+from multikv_conformance.backends.candidate import Completed
+from multikv_conformance.backends.protocol.client import EngineBackend
+from multikv_conformance.backends.protocol.forward import EngineModel
 from multikv_conformance.judges.allocate import Stepped
 from multikv_conformance.judges.dirty import DirtyStore
 from multikv_conformance.judges.finding import Finding, Mismatch
-from multikv_contract import Backend, Options, Plan, Topology
+from multikv_contract import Options, Plan, Topology
 from multikv_models.forward import load_model
 from multikv_models.miniatures import Miniature
 
@@ -43,29 +46,32 @@ class Oracle:
 
 
 class ForwardRun:
-    """Runs steps of a miniature over a backend's store. `logits` keeps each prefix's."""
+    """Runs steps of a miniature over a backend's store, or has an engine run them.
+
+    `logits` keeps each prefix's.
+    """
 
     def __init__(
         self,
-        backend: Backend,
+        backend: Completed,
         topology: Topology,
         options: Options,
         plan: Plan,
         oracle: Oracle,
         reference: dict[Tokens, Tensor],
     ) -> None:
-        self._dirty = DirtyStore(backend, topology, options, plan)
-        self._model = load_model(oracle.miniature, backend.device)
+        self._engine, self._device = None, backend.device
+        if isinstance(backend.part, EngineBackend) and backend.part.runs_models:
+            self._engine = EngineModel(backend.part, oracle.miniature, options)
+        open_store = self._engine.store if self._engine else None
+        self._dirty = DirtyStore(backend, topology, options, plan, open_store)
         self._oracle, self._reference = oracle, reference
         self.logits: dict[Tokens, Tensor] = {}
 
     def run(self, stepped: Stepped) -> list[Tensor]:
         """Judges one step. Returns the logits of each chunk's last token."""
         self._dirty.begin(stepped)
-        with torch.no_grad():
-            outputs = self._model.outputs(
-                stepped.chunks, stepped.step, self._dirty.index, self._dirty.store
-            )
+        outputs = self._outputs(stepped)
         last, first = [], 0
         for chunk, history in zip(stepped.chunks, stepped.histories, strict=True):
             own = [output[first : first + len(chunk.tokens)].cpu() for output in outputs]
@@ -81,6 +87,15 @@ class ForwardRun:
                     compare_logits(self._reference[prefix], logits, "the reference", token)
             last.append(own[-1][-1])
         return last
+
+    def _outputs(self, stepped: Stepped) -> list[Tensor]:
+        if self._engine is not None:
+            pairs = zip(stepped.chunks, stepped.histories, strict=True)
+            pasts = [history.tokens[: -len(chunk.tokens)] for chunk, history in pairs]
+            return self._engine.outputs(stepped.chunks, pasts)
+        model = load_model(self._oracle.miniature, self._device)
+        with torch.no_grad():
+            return model.outputs(stepped.chunks, stepped.step, self._dirty.index, self._dirty.store)
 
 
 def compare_outputs(
@@ -114,4 +129,6 @@ def compare_logits(
 
 
 def _within(expected: Tensor, got: Tensor, tolerance: float) -> bool:
+    if expected.shape != got.shape:
+        return False
     return bool(((expected - got).abs() <= tolerance).all())  # false for NaN

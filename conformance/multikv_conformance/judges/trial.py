@@ -8,6 +8,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal, cast
 
 from multikv_conformance.backends.candidate import REFERENCE, Candidate
+from multikv_conformance.backends.protocol.failure import ProtocolError
 from multikv_conformance.judges.finding import Finding, Mismatch, mismatch
 from multikv_conformance.judges.index import check_accessors, compare_index, index_answer
 from multikv_conformance.judges.invariants import check_plan
@@ -184,6 +185,8 @@ class Trial:
 
 
 def _crash(level: Level, error: Exception) -> Finding:
+    if isinstance(error, ProtocolError):
+        return Finding(level, error.subject, error.difference, error.rule, error.log)
     rule = "A backend answers valid input, or says that it is unsupported."
     if isinstance(error, MultikvError):
         first, *rest = str(error).splitlines() or [""]

@@ -1,0 +1,128 @@
+"""An engine in another process, as a backend."""
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, get_args
+
+from multikv_conformance.backends.protocol import VERSION
+from multikv_conformance.backends.protocol.allocate import EngineAllocator
+from multikv_conformance.backends.protocol.connection import Connection
+from multikv_conformance.backends.protocol.failure import ProtocolError
+from multikv_conformance.backends.protocol.fields import Field, Word
+from multikv_conformance.backends.protocol.index import AskedIndex, ListedIndex, index_json
+from multikv_conformance.backends.protocol.messages import in_full, read_plan, topology_json
+from multikv_contract import (
+    LEVELS,
+    Allocator,
+    IncompatiblePages,
+    Index,
+    Layout,
+    Options,
+    OutOfMemory,
+    Plan,
+    Policy,
+    Store,
+    Topology,
+    Unsupported,
+)
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+_NAMED_POLICIES = tuple(policy for policy in get_args(Policy) if policy != "own")
+
+
+class EngineBackend:
+    """Starts `command`, and declares what its hello does.
+
+    An engine keeps one index, one allocator and one store: a new one replaces the last.
+    """
+
+    device = "cpu"
+
+    def __init__(self, command: str) -> None:
+        self.connection = Connection(command)
+        try:
+            self._greet()
+        except BaseException as error:
+            self.connection.stop()
+            if isinstance(error, ProtocolError) and not error.log:
+                difference = f"in its hello, {error.difference}"
+                raise self.connection.failure(difference, error.rule) from None
+            raise
+
+    def _greet(self) -> None:
+        try:
+            hello = self.connection.ask("hello", {"protocol": VERSION})
+        except Unsupported as refusal:
+            rule = f"An engine speaks protocol {VERSION}."
+            raise self.connection.failure(f"it refused hello: {refusal}", rule) from None
+        self.name = hello["name"].text()
+        self.levels = _known(hello["levels"], LEVELS)
+        self.runs_models = "forward" in self.levels
+        if "store" in self.levels and not self.runs_models:
+            self.levels += ("forward",)  # multikv's models, over the engine's store
+        if "plan" in self.levels:
+            self.policies = _known(hello["policies"], get_args(Policy))
+            self.layouts = _known(hello["layouts"], get_args(Layout))
+        else:  # the plans are the reference's
+            self.policies = _known_or_all(hello["policies"], _NAMED_POLICIES)
+            self.layouts = _known_or_all(hello["layouts"], get_args(Layout))
+        self.block_ids = hello["block_ids"].value
+        self._features = hello["features"].texts() if hello["features"] else ()
+
+    def plan(self, topology: Topology, options: Options) -> Plan:
+        fields = {"topology": topology_json(topology, self._features), "options": in_full(options)}
+        return read_plan(self.connection.ask("plan", fields, (IncompatiblePages, OutOfMemory)))
+
+    def index(self, topology: Topology, plan: Plan) -> Index:
+        fields = {"topology": topology_json(topology, self._features), "plan": in_full(plan)}
+        answer = self.connection.ask("index", fields)
+        if "accessors" not in self._features:
+            return ListedIndex(answer, topology, plan)
+        untold = {} if "borrows" in self._features else topology.borrows
+        return AskedIndex(answer, topology, plan, self.connection, untold)
+
+    def allocator(self, plan: Plan, options: Options) -> Allocator:
+        return EngineAllocator(self.connection, plan, options)
+
+    def store(self, topology: Topology, plan: Plan, index: Index, memory: "Tensor") -> Store:
+        """The engine's pool has the size of `memory`, and its first byte throughout."""
+        return self.open_store("store", {}, topology, plan, index, memory)
+
+    def open_store(
+        self,
+        op: str,
+        fields: Mapping[str, object],
+        topology: Topology,
+        plan: Plan,
+        index: Index,
+        memory: "Tensor",
+    ) -> Store:
+        """`op` is `store`, or `model` with its further fields."""
+        from multikv_conformance.backends.protocol.store import EngineStore
+
+        pool = {
+            "topology": topology_json(topology, self._features),
+            "plan": in_full(plan),
+            "index": index_json(index),
+            "memory_bytes": len(memory),
+            "byte": int(memory[0]),
+        }
+        self.connection.ask(op, {**fields, **pool}, slow=True)
+        return EngineStore(self.connection, index)
+
+    def close(self) -> None:
+        self.connection.close()
+
+
+def _known(declared: Field, words: Sequence[Word]) -> tuple[Word, ...]:
+    """Other words may be a later release's, and are ignored."""
+    known = tuple(word for word in words if word in declared.texts())
+    if not known:
+        raise declared.wrong(f"some of {', '.join(words)}")
+    return known
+
+
+def _known_or_all(declared: Field, words: Sequence[Word]) -> tuple[Word, ...]:
+    known = [word for word in words if declared and word in declared.texts()]
+    return tuple(known or words)

@@ -1,0 +1,54 @@
+"""The tensors of a message, which travel in a safetensors file."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+import safetensors.torch
+import torch
+from safetensors import SafetensorError
+from torch import Tensor
+
+from multikv_conformance.backends.protocol.failure import ProtocolError
+
+_RULE = "A safetensors file holds the tensors that docs/protocol.md names for its request."
+
+
+def tensors_bytes(tensors: Mapping[str, Tensor | None]) -> bytes:
+    """A tensor that is None is left out."""
+    apart = {
+        name: tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
+        for name, tensor in tensors.items()
+        if tensor is not None
+    }
+    return safetensors.torch.save(apart)
+
+
+class TensorFile:
+    """The tensors of a file, read whole, so that the file can be written again."""
+
+    def __init__(self, path: Path, subject: str, device: str = "cpu") -> None:
+        self._subject, self._device = subject, device
+        try:
+            self._tensors = safetensors.torch.load(path.read_bytes())
+        except (OSError, SafetensorError) as error:
+            cause = error.strerror if isinstance(error, OSError) else error
+            raise ProtocolError(subject, f"{path.name} cannot be read: {cause}", _RULE) from None
+
+    def __getitem__(self, name: str) -> Tensor:
+        if name not in self._tensors:
+            raise ProtocolError(self._subject, f"the tensor {name} is missing", _RULE)
+        return self._tensors[name].to(self._device)
+
+    def get(self, name: str) -> Tensor | None:
+        return self[name] if name in self._tensors else None
+
+    def result(self, name: str, dtype: torch.dtype, *shape: int | None) -> Tensor:
+        """A tensor that must have this dtype and shape, where None is any length."""
+        tensor = self[name]
+        lengths = zip(shape, tensor.shape, strict=False)
+        fits = tensor.ndim == len(shape) and all(wanted in (None, got) for wanted, got in lengths)
+        if tensor.dtype != dtype or not fits:
+            expected = f"{dtype} [{', '.join('n' if n is None else str(n) for n in shape)}]"
+            difference = f"{name}: expected {expected}, got {tensor.dtype} {list(tensor.shape)}"
+            raise ProtocolError(self._subject, difference.replace("torch.", ""), _RULE)
+        return tensor

@@ -1,0 +1,63 @@
+"""The parent of an engine. When multikv lets go or dies, it ends all that the engine started.
+
+It runs as a script on the standard library alone: `warden.py SOCKET FOLDER COMMAND...`. On the
+socket it sends STARTED and later the exit status, or else why the command cannot be started.
+"""
+
+import ctypes
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import threading
+from contextlib import suppress
+from pathlib import Path
+
+STARTED = b"+"
+_PR_SET_CHILD_SUBREAPER = 36
+
+
+def watch(lifeline: socket.socket, command: list[str]) -> None:
+    """Runs the command until the other end of `lifeline` closes."""
+    if sys.platform == "linux":  # orphans come to this process, whatever session they are in
+        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    try:
+        engine = subprocess.Popen(command, process_group=0)
+    except OSError as error:
+        lifeline.sendall(str(error.strerror).encode())
+        return
+    os.closerange(0, 3)  # the pipes are the engine's alone, so that they close with it
+
+    def report_exit() -> None:
+        with suppress(OSError):
+            lifeline.sendall(str(engine.wait()).encode())
+
+    with suppress(OSError):
+        lifeline.sendall(STARTED)
+        threading.Thread(target=report_exit, daemon=True).start()
+        lifeline.recv(1)
+    with suppress(OSError):
+        os.killpg(engine.pid, signal.SIGKILL)
+    while children := _children():
+        for child in children:
+            with suppress(ProcessLookupError, ChildProcessError):
+                os.kill(child, signal.SIGKILL)
+                os.waitpid(child, 0)
+
+
+def _children() -> list[int]:
+    children = []
+    for process in Path("/proc").glob("[0-9]*/"):
+        with suppress(OSError, IndexError):
+            if int((process / "stat").read_bytes().rpartition(b")")[2].split()[1]) == os.getpid():
+                children.append(int(process.name))
+    return children
+
+
+if __name__ == "__main__":
+    try:
+        watch(socket.socket(fileno=int(sys.argv[1])), sys.argv[3:])
+    finally:
+        shutil.rmtree(sys.argv[2], ignore_errors=True)

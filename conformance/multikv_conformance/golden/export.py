@@ -1,0 +1,60 @@
+"""A miniature as files, so that a port can test itself without Python."""
+
+from pathlib import Path
+
+import torch
+
+from multikv_conformance.backends.protocol.messages import topology_json
+from multikv_conformance.backends.protocol.tensors import tensors_bytes
+from multikv_conformance.cases.script import text
+from multikv_conformance.golden.files import json_text, write_atomically
+from multikv_contract import BadInput
+from multikv_contract.fields import FORMAT_VERSION
+from multikv_models.forward import load_model
+from multikv_models.miniatures import Miniature
+
+MANIFEST = "vectors.json"
+_TEXTS = (1, 2, 3)  # those of the scenarios, whose top-k choices no rounding can flip
+
+
+def model_files(miniature: Miniature) -> dict[str, bytes]:
+    """The config, with every default filled in, and the weights."""
+    model = load_model(miniature)
+    return {
+        "config.json": model.model.config.to_json_string(use_diff=False).encode(),
+        "model.safetensors": tensors_bytes(model.state_dict()),
+    }
+
+
+def export(miniature: Miniature, folder: Path, tolerance: float) -> list[Path]:
+    """Writes the model, its topology, and what transformers computes for some sequences."""
+    sequences = [text(number) for number in _TEXTS]
+    with torch.no_grad():
+        runs = [load_model(miniature).uncached_outputs(tokens) for tokens in sequences]
+    *layers, logits = (torch.stack(outputs) for outputs in zip(*runs, strict=True))
+    vectors = {"input_ids": torch.tensor(sequences), "logits": logits}
+    vectors |= {f"layers.{number}": layer for number, layer in enumerate(layers)}
+    manifest = {
+        "multikv": FORMAT_VERSION,
+        "miniature": miniature.name,
+        "source": "transformers",
+        "tolerance": tolerance,
+        "input_ids": [list(tokens) for tokens in sequences],
+        "shapes": {name: list(tensor.shape) for name, tensor in vectors.items()},
+    }
+    files = {
+        MANIFEST: _json_bytes(manifest),
+        "vectors.safetensors": tensors_bytes(vectors),
+        "topology.json": _json_bytes(topology_json(miniature.topology, ["borrows"])),
+        **model_files(miniature),
+    }
+    if not (folder / MANIFEST).exists():  # it may be a real model's folder
+        for path in filter(Path.exists, (folder / name for name in files)):
+            raise BadInput("exists, and is not from an earlier export", file=str(path))
+    for name, content in files.items():
+        write_atomically(folder / name, content)
+    return [folder / name for name in files]
+
+
+def _json_bytes(value: object) -> bytes:
+    return f"{json_text(value)}\n".encode()
