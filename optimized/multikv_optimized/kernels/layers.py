@@ -75,19 +75,20 @@ class Layer:
     mix: Callable[[Calls], object]
 
     def rehearse(self, backend: Backend) -> None:
-        """Runs a prefill, and then a decode after a fork."""
+        """Runs a prefill and, after a fork, a decode. A real layer's earlier rows are garbage."""
         groups = tuple((cache.name,) for cache in self.caches)
         topology = Topology(name=self.name, caches=self.caches, groups=groups)
-        tokens = 32 if "miniature" in self.name else 1024
-        options = Options(
-            policy="published", layout="pools", memory_bytes=tokens << 17, max_len=2 * tokens
-        )
+        earlier = 0 if self.name.endswith("miniature") else 1024
+        size, longest = (earlier + 32) << 17, earlier + 64
+        options = Options(policy="published", layout="pools", memory_bytes=size, max_len=longest)
         plan = backend.plan(topology, options)
         index, allocator = backend.index(topology, plan), backend.allocator(plan, options)
         memory = torch.empty(options.memory_bytes, dtype=torch.uint8, device=backend.device)
         store = backend.store(topology, plan, index, memory)
         allocator.admit("parent", [0])
-        for request, length in ("parent", tokens + 3), ("child", 1):
+        if earlier:
+            allocator.step([Chunk("parent", (0,) * earlier)])
+        for request, length in ("parent", 35), ("child", 1):
             if request == "child":
                 allocator.fork("parent", "child")
             step = allocator.step([Chunk(request, (0,) * length)])

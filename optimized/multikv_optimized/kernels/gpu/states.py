@@ -152,9 +152,11 @@ def delta_solve(
     the segment's opening state into the token's change, and the second turns changes into results.
     """
     segment, head = tl.program_id(0), tl.program_id(1)
-    row, column = tl.arange(0, TOKENS)[:, None], tl.arange(0, TOKENS)[None, :]
-    place = (tl.load(segments + 3 * segment) + row).to(tl.int64) * HEADS + head
-    live = row < tl.load(segments + 3 * segment + 1)
+    lane = tl.arange(0, TOKENS)
+    row, column = lane[:, None], lane[None, :]
+    opening = tl.load(segments + 3 * segment).to(tl.int64) * HEADS + head
+    count = tl.load(segments + 3 * segment + 1)
+    place, live = opening + row * HEADS, row < count
     by_keys = tl.full((TOKENS, TOKENS), 0.0, tl.float32)
     by_queries = tl.full((TOKENS, TOKENS), 0.0, tl.float32)
     for first in range(0, KEY_DIM, KEYS):
@@ -172,8 +174,8 @@ def delta_solve(
             by_keys += tl.sum(these_keys[:, None, :] * faded, axis=2)
             by_queries += tl.sum(asked[:, None, :] * faded, axis=2)
     if DECAYS == 1:
-        logs = _summed_logs(log_decay + place, live)
-        fade = tl.exp(logs - tl.trans(logs))
+        logs = _summed_logs(log_decay + opening + lane * HEADS, lane < count)
+        fade = tl.exp(logs[:, None] - logs[None, :])
         by_keys, by_queries = by_keys * fade, by_queries * fade
     strength = tl.load(beta + place, mask=live, other=0.0)
     below = tl.where(row > column, strength * by_keys, 0.0)
@@ -236,7 +238,7 @@ def delta_segments(
         live = token + row < end
         by_key, by_value = live & is_key[None, :], live & is_value
         if DECAYS == 1:
-            logs = _summed_logs(log_decay + place + row * HEADS, live)
+            logs = _summed_logs(log_decay + place + lane * HEADS, token + lane < end)[:, None]
         else:
             logs = _summed_logs(log_decay + place * KEY_DIM + key_at, by_key)
         fade = tl.exp(logs)
