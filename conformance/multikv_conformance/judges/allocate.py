@@ -1,15 +1,27 @@
 """The allocate level: a backend's allocator in lockstep with the reference, under audit."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any, cast
+from typing import Any, Protocol, cast, runtime_checkable
 
 from multikv_conformance.judges.audit import Audit
 from multikv_conformance.judges.driver import Answer, Driver, event_name
 from multikv_conformance.judges.finding import Path, differences, field_name, mismatch
 from multikv_conformance.judges.ledger import History
 from multikv_conformance.judges.measures import pools_of
-from multikv_contract import Allocator, Batch, Chunk, Event, Free, Options, Outcome, Plan, Step
+from multikv_contract import (
+    Admit,
+    Allocator,
+    Batch,
+    Chunk,
+    Event,
+    Fork,
+    Free,
+    Options,
+    Outcome,
+    Plan,
+    Step,
+)
 from multikv_reference.allocate import ListAllocator
 
 _RULES = {
@@ -38,6 +50,18 @@ class Parted(Exception):
     """An allocator with its own block ids rightly differs, so later events no longer apply."""
 
 
+@runtime_checkable
+class Scheduled(Protocol):
+    """An allocator with its own block ids, which gets only what an engine's scheduler would send.
+
+    A step reaches it in passes of one request each, and a fork as a new request with the parent's
+    tokens. Misuse does not reach it. `Audit` says what it may do that others may not.
+    """
+
+    def next_pass(self, chunk: Chunk) -> int:
+        """How many of the chunk's tokens the next step takes. Drafts go with the last pass."""
+
+
 class Lockstep:
     """With `exact`, every outcome must be the reference's. Without, the audit alone judges."""
 
@@ -46,14 +70,23 @@ class Lockstep:
         self.model = ListAllocator(plan, options)
         self.reference = Driver(plan, self.model)
         self._driver = Driver(plan, allocator)
-        self._audit = Audit(plan, options, self._driver)
+        self._scheduled = allocator if isinstance(allocator, Scheduled) and not exact else None
+        self._audit = Audit(plan, options, self._driver, scheduled=self._scheduled is not None)
+        self._recomputed_a_fork = False
         self.answers: list[Answer] = []  # the reference's
 
     def apply(self, event: Event, golden: Outcome | None = None) -> Iterator[Stepped]:
         """Judges one event. The caller must run each step that this yields before going on."""
         subject = event_name(len(self.answers), event)
         self.answers.append(self.reference.apply(event))
-        expected, answer = self.answers[-1].outcome, self._driver.ask(event)
+        expected = self.answers[-1].outcome
+        if self._scheduled is not None and not _would_be_scheduled(event, expected):
+            return
+        if self._scheduled is not None and isinstance(event, Fork):
+            yield from self._recompute(subject, event)
+            return
+        passes = self._passes(event)
+        answer = self._driver.ask(next(passes))
         if self._exact:
             whole = cast(Outcome, {"error": None, "hit": None} | dict(expected))
             self._compare(subject, whole if golden is None else golden, answer.outcome)
@@ -64,9 +97,11 @@ class Lockstep:
         hits = expected.get("hit", 0), answer.outcome.get("hit", 0)
         if errors[0] == errors[1] and self._hits_must_agree():
             self._compare(subject, {"hit": hits[0]}, {"hit": hits[1]})
-        if errors[0] != errors[1] or hits[0] < hits[1]:
+        if errors[0] != errors[1]:
             raise Parted
-        if not isinstance(event, Batch) and hits[1] < hits[0]:
+        if errors[0] is None and isinstance(event, Batch):
+            yield from self._run(subject, passes)
+        elif not isinstance(event, Batch) and hits[0] != hits[1]:
             yield from self._catch_up(subject, event.request, hits[0])
 
     def finish(self) -> None:
@@ -82,17 +117,58 @@ class Lockstep:
             yield Stepped(subject, chunks, answer.step, histories, self._audit.fresh)
 
     def _hits_must_agree(self) -> bool:
-        """Where snapshots are taken, and what is evicted, is an allocator's own choice."""
+        """Where snapshots are taken, and what is evicted, is an allocator's own choice.
+
+        So is, for a scheduled one, a hit on a window of one token, which needs no block at all.
+        """
+        if self._scheduled and any((g.keep, g.span) == ("window", 1) for g in self._plan.groups):
+            return False
         snapshots = any(group.keep in ("ring", "state") for group in self._plan.groups)
         smallest = min(pool.num_blocks for pool in pools_of(self._plan))
-        return not snapshots and self._audit.taken < smallest
+        return not snapshots and not self._recomputed_a_fork and self._audit.taken < smallest
 
     def _catch_up(self, subject: str, request: str, length: int) -> Iterator[Stepped]:
-        """After a shorter hit than the reference's, computes the difference."""
+        """Brings a request from its own hit to the reference's `length`."""
+        if len(self._driver.requests[request].tokens) > length:
+            yield from self._fall_back(subject, request, length)
         history, most = self._driver.requests[request], self._options.step_tokens
         for start in range(len(history.tokens), length, most):
             tokens = history.prompt[start : min(start + most, length)]
-            answer = self._driver.ask(Batch((Chunk(request, tokens),)))
+            yield from self._run(subject, self._passes(Batch((Chunk(request, tokens),))))
+
+    def _fall_back(self, subject: str, request: str, length: int) -> Iterator[Stepped]:
+        """Reads a hit longer than `length` with one token, and starts again on a shorter prompt."""
+        history = self._driver.requests[request]
+        following = history.prompt[len(history.tokens) :][:1]
+        steps = self._run(subject, [Batch((Chunk(request, following),))] if following else [])
+        if self._scheduled is None:
+            list(steps)  # audited, and of no use to a store
+            raise Parted
+        yield from steps
+        yield from self._run(subject, [Free(request), Admit(request, history.prompt[: length + 1])])
+
+    def _recompute(self, subject: str, fork: Fork) -> Iterator[Stepped]:
+        parent, self._recomputed_a_fork = self._driver.requests[fork.request], True
+        prompt = parent.tokens or parent.prompt[:1] or (0,)
+        yield from self._run(subject, [Admit(fork.child, prompt)])
+        yield from self._catch_up(subject, fork.child, len(parent.tokens))
+
+    def _passes(self, event: Event) -> Iterator[Event]:
+        """Each pass must have run before the next is asked for."""
+        if self._scheduled is None or not isinstance(event, Batch):
+            yield event
+            return
+        for rest in event.chunks:
+            while (length := self._scheduled.next_pass(rest)) < len(rest.tokens):
+                assert 0 < length < len(rest.tokens) - rest.drafts, f"a pass of {length} tokens"
+                yield Batch((Chunk(rest.request, rest.tokens[:length]),))
+                rest = Chunk(rest.request, rest.tokens[length:], rest.drafts)
+            yield Batch((rest,))
+
+    def _run(self, subject: str, events: Iterable[Event]) -> Iterator[Stepped]:
+        """Events that the reference does not see."""
+        for event in events:
+            answer = self._driver.ask(event)
             yield from self._audited(subject, answer)
             if "error" in answer.outcome:
                 raise Parted
@@ -112,6 +188,12 @@ class Lockstep:
             if group.block_tokens != own and got // group.block_tokens == expected // own:
                 return f"{got} counts in group {number}'s blocks of {group.block_tokens}. "
         return ""
+
+
+def _would_be_scheduled(event: Event, expected: Outcome) -> bool:
+    """Of what the reference refuses, a scheduler tries only one request's step in a full pool."""
+    alone = isinstance(event, Batch) and len(event.chunks) == 1
+    return "error" not in expected or (expected["error"] == "pool_full" and alone)
 
 
 def _field(path: Path) -> str:

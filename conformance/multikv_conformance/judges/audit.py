@@ -16,9 +16,13 @@ class Audit:
     """Follows one allocator, and keeps in each block the tags of the tokens written there.
 
     These are tagged reads without bytes: a tag names a group and a prefix of tokens.
+    A `scheduled` allocator may hold a hit's blocks only from the first step on, start a ring empty
+    at a hit, and release blocks as it refuses.
     """
 
-    def __init__(self, plan: Plan, options: Options, driver: Driver) -> None:
+    def __init__(
+        self, plan: Plan, options: Options, driver: Driver, *, scheduled: bool = False
+    ) -> None:
         self._plan, self._options, self._driver = plan, options, driver
         self._pools = pools_of(plan)
         self._pool_of = [number for number, p in enumerate(self._pools) for _ in p.groups]
@@ -26,6 +30,8 @@ class Audit:
         self._fit = 0 if self._short else requests_that_fit(plan)
         self._tags: dict[tuple[int, int], dict[int, tuple[int, int]]] = {}
         self._tables: Tables = {}
+        self._scheduled = scheduled
+        self._hits: dict[str, int] = {}  # of a scheduled allocator
         self._subject = ""
         self.fresh: list[tuple[int, int]] = []  # the last step's (group, block) of no content
         self.taken = 0
@@ -63,10 +69,15 @@ class Audit:
             if hit is None or not 0 <= hit <= most:
                 rule = "A hit needs prefix caching, and leaves a new prompt a token to compute."
                 raise self._broken("hit", f"0 to {most}", hit, rule)
+            if self._scheduled:
+                self._hits[event.request] = hit
 
     def _check_refusal(self, answer: Answer, before: Tables) -> None:
         for name, tables in before.items():
-            if self._tables[name] != tables:
+            only_released = self._scheduled and all(
+                set(now) <= {0, *was} for was, now in zip(tables, self._tables[name], strict=True)
+            )
+            if self._tables[name] != tables and not only_released:
                 rule = "A refusal changes nothing."
                 raise self._broken(f"tables of {name}", tables, self._tables[name], rule)
         running = sum(not history.preempted for history in self._driver.requests.values())
@@ -146,18 +157,33 @@ class Audit:
         for group, source, target in copies:
             pool = self._pool_of[group]
             self._tags[pool, target] = dict(self._tags.get((pool, source), {}))
+        sources = {source for _, source, _ in copies}
         taken = [
             (group, block)
             for name in names
             for group, table in enumerate(during[name])
-            for block in table
-            if block and block not in before[name][group]
+            for column, block in enumerate(table)
+            if block and not self._was_held(group, before[name][group], column, block)
+            if any(before[name]) or not self._is_of_hit(name, group, column, block in sources)
         ]
         self.taken += len(taken)
         targets = {(group, target) for group, _, target in copies}
         self.fresh = [place for place in taken if place not in targets]
         for group, block in self.fresh:
             self._tags.pop((self._pool_of[group], block), None)
+
+    def _was_held(self, number: int, before: list[int], column: int, block: int) -> bool:
+        """A page that comes back in another column was released and taken again."""
+        if self._plan.groups[number].keep == "state":
+            return block in before
+        return before[column : column + 1] == [block]
+
+    def _is_of_hit(self, name: str, number: int, column: int, is_copied: bool) -> bool:
+        """Whether a block that a request holds from its first step on came with its hit."""
+        group, hit = self._plan.groups[number], self._hits.get(name, 0)
+        if group.keep == "state":
+            return hit > 0 and (column == 0 or is_copied)
+        return group.keep != "ring" and column * group.block_tokens < hit
 
     def _run_chunk(
         self,
@@ -173,7 +199,9 @@ class Audit:
         start, size = end - len(slots), 1 if group.keep == "state" else group.block_tokens
         if group.keep in ("ring", "state"):
             served = size if group.keep == "state" else size - self._options.draft_tokens
-            self._read(name, number, group, table, history, range(max(0, start - served), start))
+            first = self._hits.get(name, 0) if group.keep == "ring" else 0
+            seen = range(max(first, start - served), start)
+            self._read(name, number, group, table, history, seen)
         for position, slot in enumerate(slots, start):
             block, offset = divmod(slot, size)
             if slot and (not block or block not in table):
