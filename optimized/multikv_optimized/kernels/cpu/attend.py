@@ -10,7 +10,7 @@ import numpy as np
 
 from multikv_optimized.kernels.cpu.native import inline, kernel
 from multikv_optimized.kernels.cpu.pages import Pages, interleave, list_rows, row_address, unpack
-from multikv_optimized.kernels.cpu.products import ROW_UNIT, TILE_ROWS
+from multikv_optimized.kernels.cpu.products import ROW_UNIT, TILE_ROWS, start_stream
 from multikv_optimized.kernels.cpu.vectors import (
     LANES,
     QUAD,
@@ -57,6 +57,7 @@ class Attend(NamedTuple):
     selected_counts: Ints
     selected_width: int  # negative without a selection
     splits: int
+    tile_rows: int
     unpacks: int  # whether rows are decoded into scratch first; the routines then take float32
     score: int
     mix: int
@@ -75,7 +76,7 @@ def scratch_bytes(heads: int, queries: int, key_dim: int, value_dim: int) -> int
 @inline
 def _list_tile(a: Any, token: int, chunk: int, first: int, stop: int, rows: Any) -> int:
     """Lists the rows from `first` on, repeating the last to fill the tile. Returns how many."""
-    count = min(stop - first, TILE_ROWS)
+    count = min(stop - first, a.tile_rows)
     if a.selected_width < 0:
         list_rows(a.pages, chunk, first, count, rows)
     else:
@@ -86,7 +87,7 @@ def _list_tile(a: Any, token: int, chunk: int, first: int, stop: int, rows: Any)
                 rows[count] = row_address(a.pages, chunk, row)
                 count += 1
     filler = rows[count - 1] if count > 0 else a.pages.data
-    for number in range(max(count, 0), TILE_ROWS):
+    for number in range(max(count, 0), a.tile_rows):
         rows[number] = filler
     return count
 
@@ -120,7 +121,8 @@ def attend(record: Any, worker: int, workers: int) -> None:
     rows = longs(address_of(fading, LANES))
     ahead = longs(address_of(rows, TILE_ROWS))
     unpacked_rows = longs(address_of(ahead, TILE_ROWS))
-    queries = floats(address_of(unpacked_rows, TILE_ROWS))
+    stream = longs(address_of(unpacked_rows, TILE_ROWS))
+    queries = floats(address_of(stream, 8))
     sums = floats(address_of(queries, most * key_width))
     norms = floats(address_of(sums, most * value_width))
     unpacked = address_of(norms, most // QUAD * 2 * LANES)
@@ -156,10 +158,12 @@ def attend(record: Any, worker: int, workers: int) -> None:
         begin += split * share
         end = min(end, begin + share)
         coming = _list_tile(a, token, chunk, begin, end, ahead)
-        for first in range(begin, end, TILE_ROWS):
+        for first in range(begin, end, a.tile_rows):
             rows, ahead, count = ahead, rows, coming
-            coming = _list_tile(a, token, chunk, first + TILE_ROWS, end, ahead)
+            coming = _list_tile(a, token, chunk, first + a.tile_rows, end, ahead)
             rounded = round_up(count, ROW_UNIT)
+            numbers = heads * padded // QUAD * (key_width + value_width)
+            start_stream(stream, ahead, a.pages.row_stride, numbers)
             ragged = tokens > 1 and (
                 first < a.visible[2 * last] or first + count > a.visible[2 * token + 1]
             )
@@ -174,10 +178,9 @@ def attend(record: Any, worker: int, workers: int) -> None:
                             a.pages, rows, count, values_at, a.value_dim, target, unpacked_stride
                         )
                     source, keys_at, values_at = unpacked_rows, 0, own_values * 4 * key_width
-                listed = address_of(source, 0)
+                listed, fetch = address_of(source, 0), address_of(stream, 0)
                 for query in range(0, padded, QUAD):
                     at = head * padded + query
-                    fetch = listed if a.unpacks or query else address_of(ahead, 0)
                     out, quad_queries = address_of(scores, 0), address_of(queries, at * key_width)
                     call(a.score, out, quad_queries, key_width, listed, keys_at, rounded, fetch)
                     for place in range(0, rounded * QUAD, LANES):

@@ -12,11 +12,13 @@ from multikv_optimized.kernels.batch import Batch, Recipe
 from multikv_optimized.kernels.cpu import attend, rows, select, states
 from multikv_optimized.kernels.cpu.codec import converter
 from multikv_optimized.kernels.cpu.native import workers_for
-from multikv_optimized.kernels.cpu.products import mixer, scorer
+from multikv_optimized.kernels.cpu.products import ROW_UNIT, TILE_ROWS, mixer, scorer
 from multikv_optimized.kernels.cpu.vectors import LANES, QUAD
 from multikv_optimized.kernels.geometry import Retention, Rows, States
 from multikv_optimized.kernels.protocol import Move
 
+_TILE_BYTES = 96 << 10
+"""A tile of rows and the next must fit the second-level cache."""
 _TILE_QUERIES = 64
 """In a prefill, about this many queries of one head share each tile of rows."""
 
@@ -31,6 +33,11 @@ def _address(batch: Batch, recipe: Recipe) -> int:
 def _rows_seen(batch: Batch, retention: Retention) -> int:
     visible = batch[recipes.visible_rows, retention]
     return int((visible[:, 1] - visible[:, 0]).sum())
+
+
+def _tile_rows(cache: Rows) -> int:
+    fitting = _TILE_BYTES // cache.row_stride // ROW_UNIT * ROW_UNIT
+    return max(2 * ROW_UNIT, min(fitting, TILE_ROWS))
 
 
 def _unpacks(cache: Rows, queries: int, *dims: int) -> bool:
@@ -145,7 +152,7 @@ class NumbaKernels:
                 tile_tokens,
                 self._at(recipes.visible_rows, cache.retention),
                 *selected,
-                *(splits, unpacks, scorer(dtype), mixer(dtype)),
+                *(splits, _tile_rows(cache), unpacks, scorer(dtype), mixer(dtype)),
                 *(sums.data_ptr() + skipped * value_dim, norms.data_ptr() + skipped * 2),
                 *self._scratch(workers, room),
             )

@@ -1,22 +1,25 @@
 """The two matrix products of attention, as routines that keep a tile of sums in registers.
 
 Both take QUAD queries and a list of row addresses, and decode the rows as they load them. Scores
-stand row after row, QUAD to a row. While they compute, both prefetch: `ahead` lists the addresses
-of rows to come, and the same bytes of those rows are asked for.
+stand row after row, QUAD to a row.
+
+A tile is read head by head, which is no order that a CPU would foresee. So while they compute, both
+prefetch the next tile in the order of memory, at the pace that a *stream* sets.
 """
 
 # numba's type stubs are incomplete.
 # mypy: disable-error-code="no-untyped-call"
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
+from typing import Any
 
 import torch
 from numba.core import cgutils
 
 from multikv_optimized.kernels.cpu.codec import decode, stored
-from multikv_optimized.kernels.cpu.native import routine
+from multikv_optimized.kernels.cpu.native import inline, routine
 from multikv_optimized.kernels.cpu.vectors import (
     FLOAT,
     LANES,
@@ -25,6 +28,7 @@ from multikv_optimized.kernels.cpu.vectors import (
     VECTOR,
     Builder,
     Value,
+    address_of,
     filled,
     multiply_add,
     prefetch,
@@ -39,6 +43,7 @@ SIDE = 4 if LANES == 16 else 3
 ROW_UNIT = 4 if LANES == 16 else 6
 """Rows come in multiples of this: whole tiles, and whole vectors of scores."""
 TILE_ROWS = 48
+_FRACTION = 16
 
 
 def _at(builder: Builder, base: Value, index: Value | int, size: int) -> Value:
@@ -67,6 +72,44 @@ def _accumulate(builder: Builder, total: Value, left: Value, right: Value) -> No
     builder.store(multiply_add(builder, left, right, builder.load(total)), total)
 
 
+@inline
+def start_stream(stream: Any, rows: Any, row_bytes: int, numbers: int) -> None:
+    """Prefetch these rows, `row_bytes` of them for each `numbers` that the products take."""
+    stream[0], stream[1] = address_of(rows, 0), row_bytes
+    stream[2], stream[3] = (row_bytes << _FRACTION) // numbers, 0
+
+
+class _Stream:
+    """Emits the use of a stream: its list of rows, their size, its pace and its progress."""
+
+    def __init__(self, builder: Builder, address: Value, dtype: torch.dtype) -> None:
+        self._builder, self._dtype = builder, dtype
+        self._progress_at = _at(builder, address, 3, 8)
+        fields = (read_at(builder, _at(builder, address, n, 8), LONG) for n in range(3))
+        self._rows, self._row_bytes, self._pace = fields
+
+    def stretch(self, numbers: int, turns: Value) -> Callable[[], None]:
+        """Gives the emitter for a loop of `turns` turns that each take this many numbers."""
+        builder = self._builder
+        progress = read_at(builder, self._progress_at, LONG)
+        pace = builder.mul(self._pace, LONG(numbers))
+        write_at(builder, self._progress_at, builder.add(progress, builder.mul(pace, turns)))
+        done = builder.lshr(progress, LONG(_FRACTION))
+        row = read_at(
+            builder, _at(builder, self._rows, builder.udiv(done, self._row_bytes), 8), LONG
+        )
+        (cursor,) = _variables(builder, [builder.add(row, builder.urem(done, self._row_bytes))])
+        step = builder.lshr(builder.add(pace, LONG(2**_FRACTION - 1)), LONG(_FRACTION))
+
+        def turn() -> None:
+            place = builder.load(cursor)
+            for line in range(0, numbers * self._dtype.itemsize, 64):
+                prefetch(builder, builder.add(place, LONG(line)))
+            builder.store(builder.add(place, step), cursor)
+
+        return turn
+
+
 def _totals(builder: Builder, sums: Sequence[Value]) -> Value:
     """The sum of the lanes of each of QUAD vectors, as one short vector."""
 
@@ -89,28 +132,25 @@ def _totals(builder: Builder, sums: Sequence[Value]) -> Value:
 
 @cache
 def scorer(dtype: torch.dtype) -> int:
-    """A routine `(scores, queries, width, rows, offset, count, ahead)`.
+    """A routine `(scores, queries, width, rows, offset, count, stream)`.
 
     scores[r, q] is the product of query q with the `width` numbers from byte `offset` of row r.
     The queries are interleaved, vector by vector.
     """
 
     def emit(builder: Builder, *arguments: Value) -> None:
-        scores, queries, width, rows, offset, count, ahead = arguments
+        scores, queries, width, rows, offset, count, stream = arguments
+        ahead = _Stream(builder, stream, dtype)
         with _loop(builder, LONG(0), count, SIDE) as first:
-
-            def addresses(table: Value) -> list[Value]:
-                start = _at(builder, table, first, 8)
-                found = (read_at(builder, _at(builder, start, r, 8), LONG) for r in range(SIDE))
-                return [builder.add(address, offset) for address in found]
-
-            starts, coming = addresses(rows), addresses(ahead)
+            listed = _at(builder, rows, first, 8)
+            found = (read_at(builder, _at(builder, listed, r, 8), LONG) for r in range(SIDE))
+            starts = [builder.add(address, offset) for address in found]
+            fetch = ahead.stretch(SIDE * LANES, builder.udiv(width, LONG(LANES)))
             sums = [_variables(builder, [filled(VECTOR, 0.0)] * QUAD) for _ in starts]
             with _loop(builder, LONG(0), width, LANES) as column:
                 places = [_at(builder, start, column, dtype.itemsize) for start in starts]
                 keys = [_numbers(builder, place, dtype) for place in places]
-                for start in coming:
-                    prefetch(builder, _at(builder, start, column, dtype.itemsize))
+                fetch()
                 quad = _at(builder, queries, column, 4 * QUAD)
                 for q in range(QUAD):
                     query = read_at(builder, _at(builder, quad, q, 4 * LANES), VECTOR)
@@ -125,14 +165,15 @@ def scorer(dtype: torch.dtype) -> int:
 
 @cache
 def mixer(dtype: torch.dtype) -> int:
-    """A routine `(sums, weights, width, rows, offset, count, ahead, fading)`.
+    """A routine `(sums, weights, width, rows, offset, count, stream, fading)`.
 
     sums[q] is multiplied by fading[q], and gains weights[r, q] times the `width` numbers from byte
     `offset` of each row r. The sums are interleaved, vector by vector.
     """
 
     def emit(builder: Builder, *arguments: Value) -> None:
-        sums, weights, width, rows, offset, count, ahead, fading = arguments
+        sums, weights, width, rows, offset, count, stream, fading = arguments
+        ahead = _Stream(builder, stream, dtype)
 
         def strip(column: Value, side: int) -> None:
             corner = _at(builder, sums, column, 4 * QUAD)
@@ -146,6 +187,7 @@ def mixer(dtype: torch.dtype) -> int:
                 for cell, place in enumerate(places)
             ]
             totals = _variables(builder, faded)
+            fetch = ahead.stretch(side * LANES, count)
             skip = _at(builder, offset, column, dtype.itemsize)
             with _loop(builder, LONG(0), count, 1) as r:
                 start = builder.add(read_at(builder, _at(builder, rows, r, 8), LONG), skip)
@@ -153,9 +195,7 @@ def mixer(dtype: torch.dtype) -> int:
                     _numbers(builder, _at(builder, start, v * LANES, dtype.itemsize), dtype)
                     for v in range(side)
                 ]
-                coming = builder.add(read_at(builder, _at(builder, ahead, r, 8), LONG), skip)
-                for line in range(0, side * LANES * dtype.itemsize, 64):
-                    prefetch(builder, builder.add(coming, LONG(line)))
+                fetch()
                 quad = _at(builder, weights, r, 4 * QUAD)
                 for q in range(QUAD):
                     weight = splat(builder, read_at(builder, _at(builder, quad, q, 4), FLOAT))

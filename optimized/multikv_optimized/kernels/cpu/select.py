@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 from multikv_optimized.kernels.cpu.native import inline, kernel
 from multikv_optimized.kernels.cpu.pages import Pages, interleave, list_rows, unpack
-from multikv_optimized.kernels.cpu.products import ROW_UNIT, TILE_ROWS
+from multikv_optimized.kernels.cpu.products import ROW_UNIT, TILE_ROWS, start_stream
 from multikv_optimized.kernels.cpu.vectors import (
     LANES,
     QUAD,
@@ -49,7 +49,7 @@ class Select(NamedTuple):
 
 def scratch_bytes(heads: int, dim: int, rows: int) -> int:
     width = dim + 2 * LANES
-    return 4 * ((heads + QUAD + TILE_ROWS) * width + TILE_ROWS * (2 * QUAD + 6) + _DIGITS + rows)
+    return 4 * ((heads + QUAD + TILE_ROWS) * width + TILE_ROWS * (2 * QUAD + 8) + _DIGITS + rows)
 
 
 @inline
@@ -87,7 +87,8 @@ def select(record: Any, worker: int, workers: int) -> None:
     rows = longs(address_of(totals, TILE_ROWS * QUAD))
     ahead = longs(address_of(rows, TILE_ROWS))
     unpacked_rows = longs(address_of(ahead, TILE_ROWS))
-    unpacked, unpacked_stride = address_of(unpacked_rows, TILE_ROWS), 4 * width
+    stream = longs(address_of(unpacked_rows, TILE_ROWS))
+    unpacked, unpacked_stride = address_of(stream, 8), 4 * width
     queries = floats(unpacked + TILE_ROWS * unpacked_stride)
     weights = floats(address_of(queries, padded * width))
     tally = ints(address_of(weights, padded))
@@ -121,8 +122,9 @@ def select(record: Any, worker: int, workers: int) -> None:
                 unpack(a.pages, rows, count, 0, a.dim, unpacked, unpacked_stride)
                 listed = address_of(unpacked_rows, 0)
             clear_bytes(address_of(totals, 0), 4 * TILE_ROWS * QUAD)
+            start_stream(stream, ahead, a.dim * a.pages.itemsize, padded // QUAD * width)
             for head in range(0, padded, QUAD):
-                quad, fetch = address_of(queries, head * width), address_of(ahead, 0)
+                quad, fetch = address_of(queries, head * width), address_of(stream, 0)
                 call(a.score, address_of(products, 0), quad, width, listed, 0, rounded, fetch)
                 weight = load_quad(weights, head)
                 for place in range(0, rounded * QUAD, LANES):
