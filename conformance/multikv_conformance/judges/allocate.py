@@ -55,7 +55,8 @@ class Scheduled(Protocol):
     """An allocator with its own block ids, which gets only what an engine's scheduler would send.
 
     A step reaches it in passes of one request each, and a fork as a new request with the parent's
-    tokens. Misuse does not reach it. `Audit` says what it may do that others may not.
+    tokens. Misuse does not reach it. Its passes file blocks sooner, so its hits may be longer than
+    the reference's. `Audit` says what else it may do that others may not.
     """
 
     def next_pass(self, chunk: Chunk) -> int:
@@ -72,7 +73,6 @@ class Lockstep:
         self._driver = Driver(plan, allocator)
         self._scheduled = allocator if isinstance(allocator, Scheduled) and not exact else None
         self._audit = Audit(plan, options, self._driver, scheduled=self._scheduled is not None)
-        self._recomputed_a_fork = False
         self.answers: list[Answer] = []  # the reference's
 
     def apply(self, event: Event, golden: Outcome | None = None) -> Iterator[Stepped]:
@@ -95,7 +95,8 @@ class Lockstep:
             self._compare(subject, cast(Outcome, {"error": errors[0]}), answer.outcome)
         yield from self._audited(subject, answer)
         hits = expected.get("hit", 0), answer.outcome.get("hit", 0)
-        if errors[0] == errors[1] and self._hits_must_agree():
+        may_be_longer = self._scheduled is not None and hits[1] > hits[0]
+        if errors[0] == errors[1] and not may_be_longer and self._hits_must_agree():
             self._compare(subject, {"hit": hits[0]}, {"hit": hits[1]})
         if errors[0] != errors[1]:
             raise Parted
@@ -125,7 +126,7 @@ class Lockstep:
             return False
         snapshots = any(group.keep in ("ring", "state") for group in self._plan.groups)
         smallest = min(pool.num_blocks for pool in pools_of(self._plan))
-        return not snapshots and not self._recomputed_a_fork and self._audit.taken < smallest
+        return not snapshots and self._audit.taken < smallest
 
     def _catch_up(self, subject: str, request: str, length: int) -> Iterator[Stepped]:
         """Brings a request from its own hit to the reference's `length`."""
@@ -148,7 +149,7 @@ class Lockstep:
         yield from self._run(subject, [Free(request), Admit(request, history.prompt[: length + 1])])
 
     def _recompute(self, subject: str, fork: Fork) -> Iterator[Stepped]:
-        parent, self._recomputed_a_fork = self._driver.requests[fork.request], True
+        parent = self._driver.requests[fork.request]
         prompt = parent.tokens or parent.prompt[:1] or (0,)
         yield from self._run(subject, [Admit(fork.child, prompt)])
         yield from self._catch_up(subject, fork.child, len(parent.tokens))

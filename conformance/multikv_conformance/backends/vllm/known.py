@@ -1,0 +1,132 @@
+"""The ways in which vLLM is known to fail. Each has a reproducer, and a section in docs/vllm.md.
+
+A kind is recognised by its symptom and by the input that causes it, both: the same symptom on
+other input is a new failure.
+"""
+
+import traceback
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+
+from multikv_conformance.backends.candidate import REFERENCE
+from multikv_conformance.judges.plan import plan_answer
+from multikv_contract import (
+    Group,
+    IncompatiblePages,
+    LatentCache,
+    Options,
+    Plan,
+    PlanRefused,
+    StateCache,
+    Topology,
+    Unsupported,
+)
+from multikv_reference.sizes import buckets, content_bytes, page_bytes, retention
+from multikv_reference.tables import first_seen
+
+REPRODUCERS = Path(__file__).parent / "reproducers"
+KINDS = {
+    "empty-part": "a bucket of several page sizes is split into a part with no cache",
+    "lost-caches": "a bucket with unequal columns loses caches when it is split",
+    "padded-page-grown": "a padded page is given a larger block, and misses the common size",
+    "overlapping-strides": "equal pages with unequal strides share bytes under layout layer",
+    "page-without-row": "promotion gives a compressed cache a block too small for one row",
+    "page-align-wins": "a latent's page_align replaces its page_bytes",
+    "hit-before-chunk": "a hit ends in a chunk whose earlier blocks it does not have",
+    "drafts-outrun-state": "drafts that span a whole state block lose the running state",
+}
+
+
+class KnownFailure(Unsupported):
+    """A failure of one of the `KINDS`."""
+
+    def __init__(self, kind: str) -> None:
+        super().__init__(kind)
+        self.kind = kind
+
+    def __str__(self) -> str:
+        return f"vLLM's known failure {self.kind}: {KINDS[self.kind]}"
+
+
+def recognising(planner: Callable[[], Plan], topology: Topology, options: Options) -> Plan:
+    """The planner's answer, unless it goes wrong in a known way."""
+    try:
+        answer = _answer(planner)
+    except (AssertionError, StopIteration) as error:
+        if kind := _kind_of_stop(error, topology):
+            raise KnownFailure(kind) from error
+        raise
+    if _promotes_below_a_row(answer, topology, options):
+        raise KnownFailure("page-without-row")
+    if _ignores_page_bytes(answer, topology, options):
+        raise KnownFailure("page-align-wins")
+    if isinstance(answer, PlanRefused):
+        raise answer
+    return answer
+
+
+def check_hit(group: Group, table: list[int], hit: int) -> None:
+    """`table` holds the blocks of a hit in one group."""
+    if group.keep == "chunk" and (group.span or 0) % group.block_tokens:
+        first = first_seen(group.keep, group.span, hit)
+        if first < hit and 0 in table[first // group.block_tokens :]:
+            raise KnownFailure("hit-before-chunk")
+
+
+def check_drafts(group: Group, options: Options, drafts: int) -> None:
+    """The harm shows only in a later step, so this kind is recognised by its cause alone."""
+    if group.keep == "state" and options.prefix_caching and drafts >= group.block_tokens:
+        raise KnownFailure("drafts-outrun-state")
+
+
+def _answer(planner: Callable[[], Plan]) -> Plan | PlanRefused:
+    try:
+        return planner()
+    except PlanRefused as refusal:
+        return refusal
+
+
+def _promotes_below_a_row(answer: Plan | PlanRefused, topology: Topology, options: Options) -> bool:
+    """Such a plan may also be refused for its memory, which hides the page."""
+    rows = {cache.name: getattr(cache, "tokens_per_row", 1) for cache in topology.caches}
+    if isinstance(answer, Plan) and all(
+        group.block_tokens >= rows.get(name, 1) for group in answer.groups for name in group.caches
+    ):
+        return False
+    ours = _answer(lambda: REFERENCE.plan(topology, options))
+    return not isinstance(answer, IncompatiblePages) and "holds no row" in str(ours)
+
+
+def _ignores_page_bytes(answer: Plan | PlanRefused, topology: Topology, options: Options) -> bool:
+    """Whether the answer is wrong, and is right for aligned latents without their `page_bytes`."""
+    caches = tuple(
+        replace(cache, page_bytes=None)
+        if isinstance(cache, LatentCache) and content_bytes(cache) % cache.page_align
+        else cache
+        for cache in topology.caches
+    )
+    if caches == topology.caches:
+        return False
+    right = _answer(lambda: REFERENCE.plan(topology, options))
+    explained = _answer(lambda: REFERENCE.plan(replace(topology, caches=caches), options))
+    return plan_answer(right) != plan_answer(answer) == plan_answer(explained)
+
+
+def _kind_of_stop(error: Exception, topology: Topology) -> str | None:
+    stack = [frame.name for frame in traceback.extract_tb(error.__traceback__)]
+    flexible = [
+        [page_bytes(cache) for cache in bucket]
+        for bucket in buckets(topology.caches)
+        if retention(bucket[0])[0] in ("window", "ring")
+    ]
+    columns = [[pages.count(page) for page in set(pages)] for pages in flexible]
+    if isinstance(error, StopIteration):
+        split = stack[-2:] == ["_get_packed_kv_cache_groups", "from_layers"]
+        return "empty-part" if split and any(len(c) > 1 for c in columns) else None
+    if stack[-1] == "_check_exact_partition" and "miss layers" in str(error):
+        return "lost-caches" if any(len(set(c)) > 1 for c in columns) else None
+    if "unify_kv_cache_spec_page_size" in stack[-2:]:
+        paged = (cache for cache in topology.caches if not isinstance(cache, StateCache))
+        return "padded-page-grown" if any(page_bytes(c) > content_bytes(c) for c in paged) else None
+    return None

@@ -1,0 +1,101 @@
+"""Finding what the adapter needs in whichever vLLM Python imports. No version is checked.
+
+Only the planner's and the cache manager's modules are imported: others probe for kernels, and
+some of those probes use the network.
+"""
+
+import inspect
+import logging
+import os
+from importlib import import_module
+from importlib.util import find_spec
+from types import ModuleType, SimpleNamespace
+from typing import Any
+
+from multikv_contract import BadInput
+
+# The modules to look in, and the names to find there. After a name stand the members that it
+# must have (.member) and the keywords that it must take (keyword=).
+_NEEDED = {
+    ("v1.kv_cache_interface",): (
+        "AttentionSpec num_kv_heads= head_size= head_size_v= tokens_per_state="
+        " state_content_bytes= page_size_padded= block_stride_alignment=",
+        "MLAAttentionSpec alignment=",
+        "MambaSpec shapes= dtypes=",
+        "KVCacheLayerConfig is_draft=",
+        "KVCacheGroup .from_layers .max_allocated_blocks_per_request .prefix_cacheable",
+        "KVCacheConfig prefix_cache_retention_interval=",
+        "KVCacheLayout .BLHNC .LBHNC",
+        "is_mamba_prefill_checkpoint_valid query_start= query_end= checkpoint_position="
+        " hash_block_size= mamba_block_size= checkpoint_alignment=",
+    ),
+    ("v1.core.single_type_kv_cache_manager",): (
+        "FullAttentionManager .config",
+        "SlidingWindowManager",
+        "ChunkedLocalAttentionManager",
+        "CircularBufferManager",
+        "MambaManager",
+    ),
+    ("v1.core.kv_cache_planning", "v1.core.kv_cache_utils"): (
+        "DefaultKVCacheConfigBuilder",
+        "can_share_block_table",
+        "get_global_kv_cache_groups",
+        "validate_kv_cache_layout",
+        "get_kv_cache_configs",
+        "get_kv_cache_capacity",
+        "resolve_kv_cache_block_sizes",
+        "get_request_block_hasher",
+        "init_none_hash",
+    ),
+    ("v1.core.kv_cache_manager",): (
+        "KVCacheManager kv_cache_config= max_model_len= scheduler_block_size= hash_block_size="
+        " max_in_flight_tokens= enable_caching= .get_computed_blocks .allocate_slots .cache_blocks"
+        " .get_block_ids .take_kv_cache_block_copies .new_step_starts .free",
+    ),
+    ("v1.request",): ("Request block_hasher= .append_output_token_ids", "RequestStatus"),
+    ("sampling_params",): ("SamplingParams",),
+    ("utils.hashing", "utils"): ("sha256",),
+}
+_HOW = "`./nox -s vllm` installs one; to use your own, put its checkout on PYTHONPATH"
+
+
+def load_vllm() -> SimpleNamespace:
+    """Every needed name, whatever its module, and `version`."""
+    spec = find_spec("vllm")
+    if spec is None or spec.origin is None:  # any folder called vllm is a namespace package
+        raise BadInput(f"vLLM is not installed. {_HOW}", "--backend")
+    logging.getLogger("vllm").setLevel(os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR").upper())
+    version = getattr(_module("vllm"), "__version__", "of unknown version")
+    found, missing = SimpleNamespace(version=version), []
+    for paths, needs in _NEEDED.items():
+        modules = [_module(f"vllm.{path}") for path in paths]
+        for name, *parts in map(str.split, needs):
+            homes = [module for module in modules if hasattr(module, name)]
+            if homes:
+                setattr(found, name, getattr(homes[0], name))
+                lacking = (part for part in parts if not _has(getattr(found, name), part))
+                missing += [name + (p if p.startswith(".") else f"({p})") for p in lacking]
+            else:
+                missing.append(f"vllm.{paths[0]}.{name}")
+    if missing:
+        where = os.path.dirname(spec.origin)
+        raise BadInput(f"vLLM {version} in {where} lacks {', '.join(missing)}", "--backend")
+    return found
+
+
+def _module(name: str) -> ModuleType | None:
+    """None if vLLM has no such module."""
+    try:
+        return import_module(name)
+    except ModuleNotFoundError as error:
+        if f"{name}.".startswith(f"{error.name}."):
+            return None
+        cause = f"{name} imports {error.name}, which is not installed"
+        raise BadInput(cause, "--backend") from None
+
+
+def _has(owner: Any, part: str) -> bool:
+    if part.startswith("."):
+        return hasattr(owner, part[1:])
+    parameters = inspect.signature(owner).parameters
+    return part[:-1] in parameters or any(p.kind is p.VAR_KEYWORD for p in parameters.values())
