@@ -1,0 +1,48 @@
+"""`multikv export`."""
+
+import json
+
+import pytest
+import torch
+from engine_runs import in_process
+from safetensors.torch import load_file
+from transformers import AutoConfig, AutoModel
+
+from multikv_contract.formats import read_topology
+from multikv_models.miniatures import MINIATURES
+
+
+@pytest.mark.parametrize("name", ["glm-miniature", "qwen-miniature", "deepseek-miniature"])
+def test_the_files_alone_give_the_logits(tmp_path, name):
+    assert in_process("export", name, tmp_path)[0] == 0
+    vectors = load_file(tmp_path / "vectors.safetensors")
+    weights = load_file(tmp_path / "model.safetensors")
+    manifest = json.loads((tmp_path / "vectors.json").read_text())
+    config = AutoConfig.for_model(**json.loads((tmp_path / "config.json").read_text()))
+    model = AutoModel.from_config(
+        config, attn_implementation="eager", experts_implementation="eager"
+    )
+    head = weights.pop("lm_head.weight")
+    model.load_state_dict({key.removeprefix("model."): value for key, value in weights.items()})
+    with torch.no_grad():
+        hidden = model.eval()(input_ids=vectors["input_ids"][1:2], use_cache=False)[0]
+    assert (hidden[0] @ head.T - vectors["logits"][1]).abs().max() <= manifest["tolerance"]
+    assert manifest["input_ids"] == vectors["input_ids"].tolist()
+    layers = [f"layers.{number}" for number in range(config.num_hidden_layers)]
+    assert {*vectors} == {*manifest["shapes"]} == {"input_ids", "logits", *layers}
+    assert read_topology(tmp_path / "topology.json") == MINIATURES[name].topology
+
+
+def test_a_second_export_gives_the_same_bytes(tmp_path):
+    def export():
+        assert in_process("export", "glm-ring", tmp_path)[0] == 0
+        return {path.name: path.read_bytes() for path in tmp_path.iterdir()}
+
+    assert export() == export()
+
+
+def test_another_models_folder_is_left_alone(tmp_path):
+    (tmp_path / "model.safetensors").write_text("precious")
+    status, output = in_process("export", "glm-miniature", tmp_path)
+    assert (status, "model.safetensors: exists" in output) == (2, True)
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["precious"]
