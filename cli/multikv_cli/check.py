@@ -1,5 +1,6 @@
 """`multikv check`."""
 
+import os
 import re
 import sys
 from dataclasses import replace
@@ -72,6 +73,7 @@ def check(
     html: Path | None,
 ) -> None:
     """Run the conformance suite on a backend."""
+    os.environ.setdefault("OMP_NUM_THREADS", "1")  # torch's threads only slow tensors this small
     if backends and command is not None:
         raise click.UsageError("Give --backend or --exec, not both.")
     selected, notes = [] if command is None else [("--exec", command)], []

@@ -139,8 +139,10 @@ def _bad_input(kind: type, value: object, problem: ErrorDetails) -> BadInput:
     if problem["type"] == "value_error":
         return BadInput(str(context["error"]), field)
     cause = problem["msg"].replace("Input should", "must").replace("a valid tuple", "a list")
-    if problem["type"].startswith("dataclass"):
+    if problem["type"].startswith(("dataclass", "model_attributes", "dict_type")):
         cause = "must be a JSON object"
+    if problem["type"].startswith(("int_", "finite_number")):
+        cause = "must be a whole number"
     return BadInput(f"{cause}, not {problem['input']!r:.60}", field)
 
 

@@ -32,7 +32,8 @@ def one_round(backend: str, seed: int, examples: int = _EXAMPLES) -> Result:
         try:
             exploration.life_cycles("allocate", examples, _MOVES)
         except Mismatch as failure:
-            assert failure.case is not None
+            if failure.case is None:
+                raise
             raise shrink(failure, Trial(failure.case, candidate)) from None
         return exploration.counts
 

@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import cast
 
 from multikv_conformance.backends.candidate import REFERENCE, THE_REFERENCE
+from multikv_conformance.judges.finding import differences
 from multikv_conformance.judges.index import index_answer
 from multikv_conformance.judges.measures import waste
 from multikv_conformance.judges.plan import plan_answer
@@ -13,6 +14,7 @@ from multikv_contract import Case, Expect, Level, Plan, PlanRefused, Unsupported
 
 SOURCE = "reference"
 _GOLDEN_LOGITS = 8
+_ROUNDING = 2.5e-5
 
 
 def recorded(case: Case) -> Case:
@@ -28,7 +30,10 @@ def recorded(case: Case) -> Case:
     if isinstance(answer, PlanRefused):
         return replace(plain, expect=plan_answer(answer))
     values = {level: _values(plain, answer, level) for level in levels}
-    return replace(plain, expect=cast(Expect, values))
+    expect, old = cast(Expect, values), case.expect or {}
+    if "forward" in old and "forward" in expect and _agree(old["forward"], expect["forward"]):
+        expect["forward"] = old["forward"]
+    return replace(plain, expect=expect)
 
 
 def _waste_bound(case: Case) -> Expect:
@@ -67,3 +72,11 @@ def _values(case: Case, plan: Plan, level: Level) -> object:
         for event in replay.stepped_sequences(case, plan)
     ]
     return [[[round(logit, 5) for logit in row] for row in event] for event in logits]
+
+
+def _agree(old: list[list[list[float]]], new: list[list[list[float]]]) -> bool:
+    """Another processor rounds differently, which is no reason to rewrite a file."""
+    return all(
+        isinstance(was, float) and isinstance(now, float) and abs(was - now) <= _ROUNDING
+        for _, was, now in differences(old, new)
+    )

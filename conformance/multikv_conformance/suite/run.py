@@ -43,6 +43,10 @@ class _Gatherer:
         if report.failed:
             self._trouble = report.longreprtext
 
+    def pytest_internalerror(self, excrepr: object) -> bool:
+        self._trouble = str(excrepr)
+        return True
+
     def results(self) -> list[Result]:
         return [self._results.get(task.order) or self._missing(task) for task in self._tasks]
 
@@ -100,6 +104,7 @@ def _run_pytest(
     if workers or remote:
         places = [*remote, *["popen"] * workers]
         arguments += ["--dist=loadgroup", "--no-loadscope-reorder", *(f"--tx={p}" for p in places)]
+        arguments.append("--max-worker-restart=0")  # a backend that killed one would kill the next
         environment |= dict.fromkeys(("OMP_NUM_THREADS", "NUMBA_NUM_THREADS"), "1")
     with (
         tempfile.TemporaryDirectory() as scratch,
