@@ -34,12 +34,12 @@ BACKENDS = pytest.mark.parametrize("backend", [ReferenceBackend(), OptimizedBack
 OPTIONS = Options(
     policy="published",
     layout="block",
-    memory_bytes=768 * 9,
+    memory_bytes=768 * 10,
     max_len=16,
     prefix_caching=True,
     draft_tokens=1,
 )
-# Then "a" holds three blocks, "d" three and a draft, and two blocks are free and filed.
+# Then "a" holds three blocks, "d" three and a draft, and three blocks are free and filed.
 BEFORE = [
     Admit("gone", (9, 9, 9, 9)),
     Batch((Chunk("gone", (9, 9, 9, 9)),)),

@@ -47,7 +47,7 @@ def test_the_figures_for_people(multikv, save, small):
             Named(PROMOTED, "vllm", options={"hybrid": False, "step_tokens": 4}),
             "keeping more than is read",
         ),
-        (Named(PROMOTED, "vllm", "layer"), "changed block size"),
+        (Named(PROMOTED, "vllm", "layer", options={"step_tokens": 4}), "changed block size"),
         (Named(AWKWARD, "optimal"), "declared padding"),
         (Named(MINIATURES["glm-deep"].topology, layout="pools"), "content"),
     ],

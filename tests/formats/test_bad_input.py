@@ -116,5 +116,5 @@ def test_a_group_that_cannot_share_a_table_is_refused(multikv, save, small, back
     small["caches"][1]["block_tokens"] = 8
     result = multikv("plan", save("t.json", small), "--backend", backend)
     assert result.exit_code == 1
-    for word in ("incompatible_pages", "group 0", "'a'", "'b'", "block_tokens"):
+    for word in ("incompatible_pages", "group 0", "'a'", "'b'", "cannot share a table", "8"):
         assert word in result.output

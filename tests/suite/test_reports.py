@@ -26,11 +26,15 @@ def test_every_report_has_the_failure_and_keeps_text_as_text(run, tmp_path):
 
 
 def test_known_failures_pass_and_one_that_starts_to_pass_is_reported(run, tmp_path):
-    (tmp_path / "known.txt").write_text("\ufeff# ours\r\n\r\n*/index  # slots are flat\r\n")
-    done = run(f"multikv check --backend wrong_backends:FlatIndexAsSlot --known known.txt {FEW}")
+    (tmp_path / "known.txt").write_text("\ufeff# ours\r\n\r\n*/index  # states are not counted\r\n")
+    done = run(
+        f"multikv check --backend wrong_backends:CountsOnlyPagedGroups --known known.txt {FEW}"
+    )
     assert done.returncode == 0
-    assert "known failure glm-miniature/index/published-block: slots are flat" in done.stdout
-    assert "num-groups-counts-the-states is a known failure, but passes now" in done.stdout
+    assert (
+        "known failure glm-miniature/index/published-block: states are not counted" in done.stdout
+    )
+    assert "flat-index-is-not-the-paged-slot is a known failure, but passes now" in done.stdout
 
 
 def test_shards_and_workers_take_each_check_once(run, tmp_path):

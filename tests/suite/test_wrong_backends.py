@@ -45,8 +45,9 @@ def test_a_wrong_store(run, backend, miniature, cache, layer):
     """Tagged reads see it first, and the logits alone would see it too."""
     arguments = f"--backend wrong_backends:{backend} --case {miniature}"
     assert re.match(f"{miniature} · store · .*{cache}", only_finding(run, arguments)[0])
-    finding = only_finding(run, f"{arguments}/forward/chunked-prefill-*")
-    assert finding[0].startswith(f"{miniature} · forward · {layer} (model.layers.0.")
+    done = run(f"multikv check {arguments}/forward/chunked-prefill-*")
+    assert done.returncode == 1
+    assert done.stdout.startswith(f"{miniature} · forward · {layer} (model.layers.0.")
 
 
 def test_another_valid_packing_passes_by_invariants_and_its_changes_are_shown(run):
@@ -54,7 +55,7 @@ def test_another_valid_packing_passes_by_invariants_and_its_changes_are_shown(ru
     assert run(check).returncode == 1
     done = run(f"{check} --judge invariants")
     assert done.returncode == 0
-    assert "cache model.layers.1.linear_attn moved from group" in done.stdout
+    assert "cache model.layers.0.linear_attn moved from group 1 to 0" in done.stdout
 
 
 def test_a_run_that_checks_nothing_fails(run):

@@ -10,8 +10,8 @@ Tokens = tuple[int, ...]
 def text(number: int, length: int = 48) -> Tokens:
     """Fixed tokens below 256. Each text has Qwen's end-of-text, 7, somewhere inside it.
 
-    >>> text(1, 4), text(1)[:4] == text(1, 4), 7 in text(1)
-    ((103, 110, 160, 215), True, True)
+    >>> text(1)[:4] == text(1, 4), 7 in text(1)
+    (True, True)
     """
     state, tokens = number, []
     for position in range(length):

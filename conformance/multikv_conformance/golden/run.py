@@ -8,9 +8,10 @@ from pathlib import Path
 
 from multikv_conformance.backends.candidate import Candidate
 from multikv_conformance.golden.check import golden_files, golden_trial, load_cases
-from multikv_conformance.judges.trial import levels_of
+from multikv_conformance.judges.finding import mismatch
+from multikv_conformance.judges.trial import Trial, levels_of
 from multikv_conformance.reports.results import Result, Run
-from multikv_contract import Case
+from multikv_contract import Case, Level
 
 
 def check_files(paths: Iterable[Path], candidate: Candidate) -> Run:
@@ -30,8 +31,28 @@ def _check(place: str, case: Case, candidate: Candidate) -> list[Result]:
     blank = Result(" ".join(candidate.arguments[1:]), candidate.arguments, row, "plan", place)
     results: dict[str, Result] = {}
     for level in levels_of(case):
-        result = replace(blank, level=level).of(partial(trial.run, level))
+        result = replace(blank, level=level).of(partial(_judge, trial, level))
         results[result.reason] = result
         if result.status == "failed":
             break
     return list(results.values())
+
+
+def _judge(trial: Trial, level: Level) -> None:
+    """Values that fit no step would be compared with nothing, so they are a difference."""
+    case, expect = trial.case, trial.case.expect or {}
+    if level in ("store", "forward") and level in expect and level in trial.candidate.levels:
+        from multikv_conformance.judges.replay import stepped_sequences
+
+        for number, chunks in enumerate(stepped_sequences(case, trial.plan)):
+            if level == "store":
+                recorded, given = (
+                    len(expect["store"][number]),
+                    len(case.topology.caches) * bool(chunks),
+                )
+            else:
+                recorded, given = sum(map(bool, expect["forward"][number])), len(chunks)
+            if recorded != given:
+                rule = "A step has a checksum for each cache, and logits for each chunk."
+                raise mismatch(level, f"event {number}", "values", recorded, given, rule)
+    trial.run(level)

@@ -47,4 +47,5 @@ def _field_changes(
 ) -> Iterator[str]:
     for field, value in before.items():
         if field not in skip and after.get(field) != value:
-            yield f"{prefix}{field}: {value} became {after.get(field, 'none')}"
+            old, new = ("none" if each is None else each for each in (value, after.get(field)))
+            yield f"{prefix}{field}: {old} became {new}"
