@@ -23,7 +23,7 @@ from multikv_contract import (
     UnknownRequest,
     require,
 )
-from multikv_reference.blocks import Pool
+from multikv_reference.blocks import Key, Pool
 from multikv_reference.sizes import ceil_div
 from multikv_reference.tables import (
     Column,
@@ -144,7 +144,7 @@ class ListAllocator:
         columns: list[list[Column]] = [[] for _ in self._groups]
         for number, group in enumerate(self._groups):
             for length in lengths_kept(group, len(prefix)):
-                block = self._pool(number).find((number, prefix[:length]))
+                block = self._pool(number).find(self._key(number, prefix[:length]))
                 if block is None:
                     return None
                 columns[number].append(Column(block, length))
@@ -186,7 +186,7 @@ class ListAllocator:
                 is_new = known.settled < column.length <= length
                 on_boundary = column.length % group.block_tokens == 0
                 if self._options.prefix_caching and is_new and on_boundary:
-                    pool.file(column.block, (number, known.tokens[: column.length]))
+                    pool.file(column.block, self._key(number, known.tokens[: column.length]))
             kept = lengths_kept(group, length)
             for column in reversed(columns):
                 if column.length not in kept:
@@ -207,6 +207,10 @@ class ListAllocator:
                 mapping += [token_slot(group, columns, at, end) for at in range(start, end)]
             slots.append(np.array(mapping, np.int64))
         return Step(starts, ends, tables, slots, copies)
+
+    def _key(self, group: int, prefix: tuple[int, ...]) -> Key:
+        """A block is filed under every token up to its end, not only under its own."""
+        return group, prefix
 
     def _pool(self, group: int) -> Pool:
         return self.pools[group if len(self.pools) > 1 else 0]

@@ -103,14 +103,7 @@ class RowStore:
         rows = torch.zeros(len(self._tokens), k, dtype=torch.int32)
         counts = torch.zeros(len(self._tokens), dtype=torch.int32)
         for token in self._tokens:
-            if isinstance(keys, Pooled):
-                run = keys.tokens_per_row
-                before = sum(end // run for end in self._step.ends[: token.chunk])
-                seen = {row: keys.rows[before + row] for row in range((token.position + 1) // run)}
-            else:
-                pages = self._paged[keys]
-                visible = visible_rows(pages.cache, token.position)
-                seen = {row: self._row(pages, token.chunk, row) for row in visible}
+            seen = self._visible_keys(keys, token)
             best = best_rows(seen, queries[token.number], weights[token.number], k)
             rows[token.number, : len(best)] = torch.tensor(best)
             counts[token.number] = len(best)
@@ -178,6 +171,15 @@ class RowStore:
                 results[at] = queries[at] @ state[head]
             self._save_state(pages, tensor, token, state)
         return results
+
+    def _visible_keys(self, keys: PagedSlot | Pooled, token: Token) -> dict[int, Tensor]:
+        if isinstance(keys, Pooled):
+            run = keys.tokens_per_row
+            before = sum(end // run for end in self._step.ends[: token.chunk])
+            return {row: keys.rows[before + row] for row in range((token.position + 1) // run)}
+        pages = self._paged[keys]
+        visible = visible_rows(pages.cache, token.position)
+        return {row: self._row(pages, token.chunk, row) for row in visible}
 
     def _block(self, pages: Pages[C], chunk: int, column: int) -> int:
         table = self._index.block_table_for_group(pages.group_id)

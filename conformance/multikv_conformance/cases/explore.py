@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from functools import lru_cache, partial
 from random import Random
 
 import hypothesis
@@ -11,12 +12,11 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, rule, run_state_machine_as_test
 
 from multikv_conformance.backends.candidate import Candidate
-from multikv_conformance.cases.generated import cases
+from multikv_conformance.cases.generated import RANDOMS, cases
+from multikv_conformance.judges.cost import check_search
 from multikv_conformance.judges.finding import Mismatch
 from multikv_conformance.judges.trial import Judge, Trial, prescribes_overlap
 from multikv_contract import Case, Event, Level, Unsupported
-
-_RANDOM = st.builds(Random, st.integers(0, 2**32))
 
 
 @dataclass
@@ -31,14 +31,9 @@ class Exploration:
 
     def plans(self, level: Level, examples: int) -> None:
         """The plan or the index level."""
-
-        @hypothesis.seed(self.seed)
-        @_settings(examples)
-        @given(self._cases(runs=False))
-        def explore(case: Case) -> None:
-            self.attempt(lambda: self._judge(case, level))
-
-        explore()
+        candidate = self.candidate
+        for case in _drawn(candidate.policies, candidate.layouts, self.seed, examples):
+            self.attempt(partial(self._judge, case, level))
         self._conclude()
 
     def life_cycles(self, level: Level, examples: int, steps: int) -> None:
@@ -50,18 +45,18 @@ class Exploration:
         class LifeCycle(RuleBasedStateMachine):
             life: Life | None = None
 
-            @initialize(case=self._cases(runs=True))
+            @initialize(case=cases(self.candidate.policies, self.candidate.layouts, runs=True))
             def start(self, case: Case) -> None:
                 trial = Trial(case, exploration.candidate, exploration.judge)
                 exploration.attempt(
                     lambda: setattr(self, "life", Life(trial, level, exploration.counts))
                 )
 
-            @rule(random=_RANDOM)
+            @rule(random=RANDOMS)
             def busy(self, random: Random) -> None:
                 self.live(lambda life: life.traffic.busy(random))
 
-            @rule(random=_RANDOM, move=st.sampled_from(Life.MOVES))
+            @rule(random=RANDOMS, move=st.sampled_from(Life.MOVES))
             def one_move(self, random: Random, move: str) -> None:
                 self.live(lambda life: getattr(life.traffic, move)(random))
 
@@ -90,13 +85,13 @@ class Exploration:
                 return True
         return False
 
-    def _cases(self, *, runs: bool) -> st.SearchStrategy[Case]:
-        return cases(self.candidate.policies, self.candidate.layouts, runs=runs)
-
     def _judge(self, case: Case, level: Level) -> None:
         if self.judge == "invariants" and prescribes_overlap(case):
             raise Unsupported("the policy's own rule overlaps these pages")
-        Trial(case, self.candidate, self.judge).run(level)
+        trial = Trial(case, self.candidate, self.judge)
+        trial.run(level)
+        if level == "plan":
+            check_search(trial)
         self.counts["cases"] += 1
 
     def _conclude(self) -> None:
@@ -105,6 +100,23 @@ class Exploration:
         if not self.counts["cases"]:
             reasons = [key.removeprefix("skipped: ") for key, _ in self.counts.most_common(1)]
             raise Unsupported(f"no generated case could be judged: {''.join(reasons)}")
+
+
+@lru_cache(maxsize=4)
+def _drawn(
+    policies: tuple[str, ...], layouts: tuple[str, ...], seed: int, examples: int
+) -> list[Case]:
+    """Drawing a case takes longer than judging it, so backends share the cases."""
+    drawn: list[Case] = []
+
+    @hypothesis.seed(seed)
+    @_settings(examples)
+    @given(cases(policies, layouts, runs=False))
+    def draw(case: Case) -> None:
+        drawn.append(case)
+
+    draw()
+    return drawn
 
 
 def _settings(examples: int, steps: int = 1) -> hypothesis.settings:

@@ -1,7 +1,12 @@
-"""Hypothesis strategies for topologies and options."""
+"""Hypothesis strategies for topologies and options.
+
+A case is built from one drawn seed. That is ten times quicker than a draw for each field, and
+`shrink` needs no help from Hypothesis.
+"""
 
 from collections.abc import Sequence
 from dataclasses import replace
+from random import Random
 from typing import Any
 
 from hypothesis import strategies as st
@@ -20,70 +25,95 @@ from multikv_contract import (
     Topology,
     Unsupported,
 )
-from multikv_reference.sizes import buckets, content_bytes, row_bytes
+from multikv_reference.sizes import buckets, content_bytes, page_bytes, row_bytes
 
+RANDOMS = st.builds(Random, st.integers(0, 2**32))
 _DTYPES = ("float32", "bfloat16", "bfloat16", "float16", "float8_e4m3fn", "float8_e5m2", "uint8")
-_PATTERNS = ("1", "10", "01", "1110", "0001", "110", "100000000000", "011111111111")
+_INTEGERS = ("int8", "int32", "int64")
+_PATTERNS = ("1", "1", "10", "01", "1110", "0001", "110", "100000000000", "011111111111")
 
 
-def _one_of(draw: st.DrawFn, *values: Any) -> Any:
-    return draw(st.sampled_from(values))
+def _one_of(random: Random, *values: Any) -> Any:
+    return random.choice(values)
 
 
-@st.composite
-def roles(draw: st.DrawFn) -> Cache:
+def _role(random: Random, block_tokens: int, dtypes: Sequence[str]) -> Cache:
     """A kind of cache that several layers have. Every page is a multiple of 8 bytes."""
-    kind = _one_of(draw, "kv", "latent", "state")
+    kind = _one_of(random, "kv", "kv", "latent", "latent", "state")
     shared: dict[str, Any] = {
         "name": "role",
         "layer": 0,
-        "block_tokens": _one_of(draw, 4, 4, 8, 2, 6, 16),
-        "stride_align": _one_of(draw, 1, 1, 1, 1, 64, 96),
+        "block_tokens": _one_of(random, *[block_tokens] * 5, 4, 8, 2, 6, 16),
+        "stride_align": _one_of(random, *[1] * 6, 64, 96),
     }
     cache: Cache
     if kind == "state":
-        conv = StateTensor(shape=(_one_of(draw, 8, 24), 3), dtype=_one_of(draw, *_DTYPES[:4]))
-        matrix = StateTensor(shape=(_one_of(draw, 1, 2), 4, _one_of(draw, 4, 8)), dtype="float32")
-        cache = StateCache(tensors=(conv, matrix), **shared)
+        conv = StateTensor(shape=(_one_of(random, 8, 24), 3), dtype=_one_of(random, *_DTYPES[:4]))
+        shape = (_one_of(random, 1, 2), 4, _one_of(random, 4, 8))
+        cache = StateCache(tensors=(conv, StateTensor(shape=shape, dtype="float32")), **shared)
     else:
-        keep = _one_of(draw, "all", "all", "window", "window", "chunk", "ring")
+        keep = _one_of(random, "all", "all", "all", "window", "window", "chunk", "ring")
         shared |= {
-            "dtype": _one_of(draw, *_DTYPES),
+            "dtype": random.choice(dtypes),
             "keep": keep,
-            "span": _one_of(draw, 8, 12, 5, 1, 32) if keep in ("window", "chunk") else None,
-            "tokens_per_row": _one_of(draw, 1, 1, 1, 2, shared["block_tokens"]),
+            "span": _one_of(random, 8, 8, 12, 5, 1, 32) if keep in ("window", "chunk") else None,
+            "tokens_per_row": _one_of(random, 1, 1, 1, 2, shared["block_tokens"]),
         }
-        dim = _one_of(draw, 8, 16, 24)
+        dim = _one_of(random, 8, 16, 24)
         if kind == "kv":
-            heads, value_dim = _one_of(draw, 1, 2), _one_of(draw, dim, dim, 8)
+            heads, value_dim = _one_of(random, 1, 2), _one_of(random, dim, dim, 8)
             cache = KvCache(heads=heads, key_dim=dim, value_dim=value_dim, **shared)
         else:
-            cache = LatentCache(dim=dim, page_align=_one_of(draw, 1, 1, 72), **shared)
-        if _one_of(draw, False, False, False, True):
+            cache = LatentCache(dim=dim, page_align=_one_of(random, 1, 1, 72, 64), **shared)
+        if random.random() < 0.2:
             cache = replace(cache, row_bytes=row_bytes(cache) + 8)
-    if kind != "latent" and _one_of(draw, False, False, False, True):
-        cache = replace(cache, page_bytes=content_bytes(cache) + _one_of(draw, 8, 64))
+    if random.random() < (0.1 if kind == "latent" else 0.2):
+        padding = _one_of(random, 0, 8, 64, content_bytes(cache))
+        cache = replace(cache, page_bytes=content_bytes(cache) + padding)
     return cache
 
 
-@st.composite
-def topologies(draw: st.DrawFn, most_caches: int) -> Topology:
+def _variant(random: Random, role: Cache) -> Cache:
+    """Nearly the same cache, so that it shares a bucket, a page size or a shape, and not all."""
+    if isinstance(role, StateCache):
+        return _one_of(
+            random,
+            replace(role, page_bytes=page_bytes(role) + _one_of(random, 0, 8)),
+            replace(role, block_tokens=2 * role.block_tokens),
+        )
+    return _one_of(
+        random,
+        replace(role, page_bytes=page_bytes(role) * _one_of(random, 1, 2, 3)),
+        replace(role, page_bytes=page_bytes(role) + 8),
+        replace(role, keep="window", span=_one_of(random, 8, 5)),
+        replace(role, keep=_one_of(random, "all", "ring"), span=None),
+    )
+
+
+def _topology(random: Random, most_caches: int, dtypes: Sequence[str]) -> Topology:
     """Layers that repeat a few roles in patterns, as real models do, published in any order."""
-    kinds = draw(st.lists(st.tuples(roles(), st.sampled_from(_PATTERNS)), min_size=1, max_size=5))
-    layers = _one_of(draw, 4, 2, 1, 3, 6, 9, 12)
-    draft = _one_of(draw, None, None, layers - 1)
+    block_tokens = _one_of(random, 4, 4, 8, 2, 6)
+    roles = [_role(random, block_tokens, dtypes)]
+    for _ in range(_one_of(random, 0, 1, 1, 2, 2, 3, 4)):
+        new = _role(random, block_tokens, dtypes)
+        roles.append(_one_of(random, new, new, _variant(random, random.choice(roles))))
+    common = random.choice(_PATTERNS)
+    patterns = [_one_of(random, common, random.choice(_PATTERNS)) for _ in roles]
+    layers = _one_of(random, 4, 2, 1, 3, 6, 9, 12)
+    draft = _one_of(random, None, None, layers - 1)
+    draft_role = _one_of(random, None, None, None, len(roles) - 1)
     caches = [
-        replace(role, name=f"layers.{layer}.{letter}", layer=layer, draft=layer == draft)
+        replace(role, name=f"layers.{layer}.{'abcde'[n]}", layer=layer, draft=is_draft)
         for layer in range(layers)
-        for letter, (role, pattern) in zip("abcde", kinds, strict=False)
+        for n, (role, pattern) in enumerate(zip(roles, patterns, strict=True))
+        for is_draft in [layer == draft or n == draft_role]
         if pattern[layer % len(pattern)] == "1"
-    ][:most_caches] or [replace(kinds[0][0], name="layers.0.a")]
-    random = draw(st.randoms(use_true_random=True))
+    ][:most_caches] or [replace(roles[0], name="layers.0.a")]
     groups = []
     for bucket in buckets(random.sample(caches, len(caches))):
         cut = random.randrange(len(bucket))
         groups += [part for part in (bucket[:cut], bucket[cut:]) if part]
-    if len(groups) > 1 and random.random() < 0.05:  # members that may not share a table
+    if len(groups) > 1 and random.random() < 0.1:  # members that may not share a table
         groups[:2] = [groups[0] + groups[1]]
     return Topology(
         name="generated",
@@ -93,31 +123,34 @@ def topologies(draw: st.DrawFn, most_caches: int) -> Topology:
     )
 
 
-@st.composite
-def cases(draw: st.DrawFn, policies: Sequence[str], layouts: Sequence[str], *, runs: bool) -> Case:
-    """A case that `runs` is small, and its pool holds one to three requests."""
-    policy = _one_of(draw, *policies)
-    topology = draw(
-        topologies(5 if runs else _one_of(draw, 7, 7, 30) if policy == "optimal" else 60)
-    )
+def _case(random: Random, policies: Sequence[str], layouts: Sequence[str], runs: bool) -> Case:
+    # The policy `vllm` has the most rules.
+    policy = _one_of(random, *policies, *(name for name in policies if name == "vllm"))
+    most_caches = 5 if runs else _one_of(random, 5, 6, 30) if policy == "optimal" else 60
+    topology = _topology(random, most_caches, _DTYPES if runs else _DTYPES + _INTEGERS)
     options = Options(
         policy=policy,
-        layout=_one_of(draw, *layouts),
+        layout=_one_of(random, *layouts, layouts[0]),
         memory_bytes=2**20 if runs else 2**26,
-        max_len=_one_of(draw, 24, 33, 40) if runs else _one_of(draw, 40, 257, 4096),
-        step_tokens=_one_of(draw, 8, 3, 16, 2048, 1),
-        prefix_caching=_one_of(draw, True, True, False),
-        draft_tokens=_one_of(draw, 2, 0, 3),
-        checkpoint_blocks=_one_of(draw, 0, 1, 2),
-        hybrid=_one_of(draw, *[True] * 7, False),
-        max_groups=_one_of(draw, None, 2, 4, 8) if policy == "optimal" else None,
+        max_len=_one_of(random, 24, 33, 40) if runs else _one_of(random, 40, 257, 4096),
+        step_tokens=_one_of(random, 8, 8, 3, 16, 2048, 1),
+        prefix_caching=_one_of(random, True, True, False),
+        draft_tokens=_one_of(random, 2, 0, 3),
+        checkpoint_blocks=_one_of(random, 0, 1, 2),
+        hybrid=_one_of(random, *[True] * 5, False),
+        max_groups=_one_of(random, None, None, 2, 3, 4, 8) if policy == "optimal" else None,
     )
     try:
         plan = REFERENCE.plan(topology, without_memory_limit(options))
     except (PlanRefused, Unsupported):
         return Case(topology=topology, options=options)
-    memory = memory_for(plan, _one_of(draw, 2, 1, 3))
-    spare = _one_of(
-        draw, 0, 5, 3 * pools_of(plan)[0].block_bytes + 1, *([] if runs else [-1, 2**33])
-    )
+    memory = memory_for(plan, _one_of(random, 2, 1, 3))
+    spare = _one_of(random, 0, 5, 3 * pools_of(plan)[0].block_bytes + 1, *[-1, 2**33] * (not runs))
     return Case(topology=topology, options=replace(options, memory_bytes=memory + spare))
+
+
+def cases(
+    policies: Sequence[str], layouts: Sequence[str], *, runs: bool
+) -> st.SearchStrategy[Case]:
+    """A case that `runs` is small, and its pool holds one to three requests."""
+    return RANDOMS.map(lambda random: _case(random, policies, layouts, runs))

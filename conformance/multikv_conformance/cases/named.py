@@ -38,10 +38,11 @@ class Named:
         if self.scenario is None:
             return Trial(Case(topology=self.topology, options=options), candidate, judge)
 
+        from multikv_conformance.cases.limits import LIMITS
         from multikv_conformance.cases.scenarios import SCENARIOS
         from multikv_conformance.cases.script import Script
 
-        scenario = SCENARIOS[self.scenario]
+        scenario = (SCENARIOS | LIMITS)[self.scenario]
         options = replace(options, **scenario.options)
         case = Case(miniature=self.miniature, topology=self.topology, options=options)
         roomy = Trial(case, candidate, judge)

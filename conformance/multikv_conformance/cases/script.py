@@ -21,7 +21,7 @@ def text(number: int, length: int = 48) -> Tokens:
 
 
 class Script:
-    """`texts` holds what each request will go on to say. No event may be refused."""
+    """`texts` holds what each request will go on to say. Only an `attempt` may be refused."""
 
     def __init__(self, plan: Plan, options: Options) -> None:
         self.plan = plan
@@ -31,8 +31,13 @@ class Script:
 
     def do(self, *events: Event) -> None:
         for event in events:
-            self.answers.append(self._driver.apply(event))
-            assert "error" not in self.answers[-1].outcome, self.answers[-1]
+            done = self.attempt(event)
+            assert done, self.answers[-1]
+
+    def attempt(self, event: Event) -> bool:
+        """Whether the event was carried out."""
+        self.answers.append(self._driver.apply(event))
+        return "error" not in self.answers[-1].outcome
 
     def admit(self, request: str, says: Tokens, prompt: int) -> None:
         """Admits the first `prompt` tokens of `says`."""

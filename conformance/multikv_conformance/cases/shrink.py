@@ -3,47 +3,88 @@
 That works because every list of events is valid: one that makes no sense must be refused.
 """
 
+import re
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import MISSING, fields, replace
 from itertools import islice, pairwise
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from multikv_conformance.backends.candidate import REFERENCE
-from multikv_conformance.judges.finding import Mismatch
+from multikv_conformance.judges.finding import Finding, Mismatch
 from multikv_conformance.judges.measures import memory_for, pools_of, without_memory_limit
 from multikv_conformance.judges.trial import Trial
-from multikv_contract import Admit, Batch, Case, Event, MultikvError, Unsupported
+from multikv_contract import Admit, Batch, Case, Event, Level, MultikvError, Options, Unsupported
 
 T = TypeVar("T")
 SECONDS = 15.0
+FEW_CACHES, FEW_EVENTS = 6, 10
+
+
+def is_small(case: Case) -> bool:
+    """A miniature counts as small, for its model needs every cache."""
+    few = len(case.topology.caches) <= FEW_CACHES and len(case.events) <= FEW_EVENTS
+    return few or case.miniature is not None
 
 
 def shrink(failure: Mismatch, trial: Trial) -> Mismatch:
     """The failure of the smallest case found in time that still fails at the same level.
 
-    `trial` gives the candidate and the judge.
+    It breaks the same rule, unless only a failure of another rule is small. `trial` gives the
+    candidate and the judge.
     """
-    deadline, level = time.monotonic() + SECONDS, failure.finding.level
-    reductions, improved = (_fewer_events, _fewer_caches, _smaller_events), True
+    deadline, first = time.monotonic() + SECONDS, failure.finding
+    if not _fails_without_golden_values(failure, trial):
+        return failure
+    failure = _shrink(failure, trial, deadline, lambda found: _rule(found) == _rule(first))
+    if failure.case and not is_small(replace(failure.case, miniature=None)):
+        failure = _shrink(failure, trial, deadline, lambda found: True)
+    return failure
+
+
+def _rule(finding: Finding) -> str:
+    """The rule and its diagnosis, less the numbers and names of one case."""
+    return re.sub(r"\S*\d\S*", "", finding.rule)
+
+
+def _plain(case: Case) -> Case:
+    return replace(case, source=None, expect=None, miniature=None)
+
+
+def _failure_of(case: Case, trial: Trial, level: Level) -> Mismatch | None:
+    try:
+        with suppress(Unsupported):
+            replace(trial, case=case).run(level)
+    except Mismatch as failure:
+        return failure if failure.finding.level == level else None
+    return None
+
+
+def _fails_without_golden_values(failure: Mismatch, trial: Trial) -> bool:
+    """A golden file's values do not carry over to a smaller case."""
+    case, level = failure.case, failure.finding.level
+    return bool(case and (case.expect is None or _failure_of(_plain(case), trial, level)))
+
+
+def _shrink(
+    failure: Mismatch, trial: Trial, deadline: float, wanted: Callable[[Finding], bool]
+) -> Mismatch:
+    reductions = (_fewer_events, _fewer_caches, _fewer_requests, _smaller_events, _simpler_setting)
+    improved = True
     while improved:
         improved = False
         for reduction in reductions:
             tried = 0
             # After a success the reduction starts over, past the places that it has tried.
             while failure.case and time.monotonic() < deadline:
-                case = replace(failure.case, source=None, expect=None, miniature=None)
-                smaller = next(islice(reduction(case), tried, None), None)
+                smaller = next(islice(reduction(_plain(failure.case)), tried, None), None)
                 if smaller is None:
                     break
                 tried += 1
-                try:
-                    with suppress(Unsupported):
-                        replace(trial, case=smaller).run(level)
-                except Mismatch as again:
-                    if again.finding.level == level:
-                        failure, improved, tried = again, True, tried - 1
+                again = _failure_of(smaller, trial, failure.finding.level)
+                if again and wanted(again.finding):
+                    failure, improved, tried = again, True, tried - 1
     return failure
 
 
@@ -61,6 +102,37 @@ def _fewer_events(case: Case) -> Iterator[Case]:
         yield replace(case, events=events)
 
 
+def _fewer_requests(case: Case) -> Iterator[Case]:
+    """Every event of one request goes at once, and so do its chunks."""
+    for name in dict.fromkeys(e.request for e in case.events if not isinstance(e, Batch)):
+        events: list[Event] = []
+        for event in case.events:
+            if isinstance(event, Batch):
+                chunks = tuple(chunk for chunk in event.chunks if chunk.request != name)
+                events += [Batch(chunks)] if chunks else []
+            elif event.request != name:
+                events.append(event)
+        yield replace(case, events=tuple(events))
+
+
+def _simpler_setting(case: Case) -> Iterator[Case]:
+    """Options at their defaults, no borrowers, and a pool that fewer events can fill."""
+    options = case.options
+    for field in fields(Options):
+        if field.default not in (MISSING, getattr(options, field.name)):
+            default: dict[str, Any] = {field.name: field.default}
+            yield replace(case, options=replace(options, **default))
+    if case.topology.borrows:
+        yield replace(case, topology=replace(case.topology, borrows={}))
+    if len(case.events) > FEW_EVENTS:
+        for max_len in (options.max_len // 2, options.max_len * 3 // 4, options.max_len):
+            with suppress(MultikvError):
+                shorter = replace(options, max_len=max(max_len, 1))
+                memory = memory_for(REFERENCE.plan(case.topology, shorter), 1)
+                if memory < options.memory_bytes:
+                    yield replace(case, options=replace(shorter, memory_bytes=memory))
+
+
 def _fewer_caches(case: Case) -> Iterator[Case]:
     old = case.topology
     for caches in filter(None, _without_some(old.caches)):
@@ -73,12 +145,19 @@ def _fewer_caches(case: Case) -> Iterator[Case]:
             borrows={name: owner for name, owner in old.borrows.items() if owner in names},
         )
         smaller = replace(case, topology=topology)
-        with suppress(MultikvError):  # as full a pool as before, since many faults need one
+        try:
             before = pools_of(REFERENCE.plan(old, case.options))[0]
             plan = REFERENCE.plan(topology, without_memory_limit(case.options))
-            memory = memory_for(plan, (before.num_blocks - 1) // before.need)
+        except MultikvError:
+            yield smaller
+            continue
+        # As full a pool as before, since many faults need one; or as many blocks. The same bytes
+        # could give a store millions of blocks.
+        fitted = memory_for(plan, (before.num_blocks - 1) // before.need)
+        as_many = memory_for(plan, 0) + (before.num_blocks - 1) * pools_of(plan)[0].block_bytes
+        same = case.options.memory_bytes
+        for memory in dict.fromkeys((fitted, as_many) if case.events else (same, fitted)):
             yield replace(smaller, options=replace(case.options, memory_bytes=memory))
-        yield smaller
 
 
 def _smaller_events(case: Case) -> Iterator[Case]:
@@ -88,7 +167,13 @@ def _smaller_events(case: Case) -> Iterator[Case]:
     for number, (first, second) in enumerate(pairwise(case.events)):
         if isinstance(first, Batch) and isinstance(second, Batch):
             merged = _merged(first, second)
-            yield replace(case, events=(*case.events[:number], merged, *case.events[number + 2 :]))
+            fewer = replace(
+                case, events=(*case.events[:number], merged, *case.events[number + 2 :])
+            )
+            yield fewer
+            longest = max((len(chunk.tokens) for chunk in merged.chunks), default=0)
+            if longest > case.options.step_tokens:
+                yield replace(fewer, options=replace(case.options, step_tokens=longest))
 
 
 def _smaller(event: Event) -> Iterator[Event]:

@@ -1,5 +1,6 @@
 """The index level: the counts, the entries, and every accessor."""
 
+from collections import Counter
 from collections.abc import Callable
 from functools import partial
 from typing import Any, cast
@@ -15,7 +16,7 @@ from multikv_contract import (
     Step,
     Topology,
 )
-from multikv_contract.case import ExpectedIndex
+from multikv_contract.case import ExpectedEntry, ExpectedIndex
 
 COUNTS = {
     "size": "size counts the caches of both payloads",
@@ -57,6 +58,7 @@ def index_answer(index: Index) -> ExpectedIndex:
 def compare_index(expected: ExpectedIndex, index: Index) -> None:
     """Compares the keys that `expected` names, and says what a wrong number is instead."""
     given = cast(dict[str, Any], index_answer(index))
+    _compare_names(expected.get("entries", []), given["entries"])
     for path, wanted, got in differences(expected, given):
         if path[0] != "entries":
             # A wrong count most often equals its closest relative, so those are tried first.
@@ -69,10 +71,38 @@ def compare_index(expected: ExpectedIndex, index: Index) -> None:
             rule = _diagnose(None, {}, _FIELDS["name"])
             raise mismatch("index", f"flat index {flat}", "entry", wanted, got, rule)
         entry, field = given["entries"][flat] | expected["entries"][flat], str(path[2])
-        shapes = {"flat index": flat, "layer": entry["layer"], "group": entry["group"]}
-        shapes = {f"this cache's {what}": value for what, value in shapes.items()}
+        shapes = _positions(given["entries"], flat, field)
         rule = _diagnose(got, shapes, _FIELDS.get(field) or _SLOTS[entry["payload"]])
         raise mismatch("index", entry["name"], field, wanted, got, rule)
+
+
+def _compare_names(expected: list[ExpectedEntry], given: list[dict[str, Any]]) -> None:
+    """An entry too many or too few would otherwise show only as a wrong count."""
+    wanted, names = [entry.get("name") for entry in expected], {e["name"] for e in given}
+    if wanted and None not in wanted:
+        rule = "Each cache has one entry. A name that borrows has none, and leads to its owner's."
+        for name in sorted(names.symmetric_difference(wanted)):
+            raise mismatch("index", name, "entries", int(name in wanted), int(name in names), rule)
+
+
+def _positions(entries: list[dict[str, Any]], flat: int, field: str) -> dict[str, int]:
+    """An entry's other numbers: first those that `field` equals in most entries of its payload."""
+
+    def numbers(at: int) -> dict[str, int]:
+        entry = entries[at]
+        in_group = sum(other["group"] == entry["group"] for other in entries[:at])
+        found = {"flat index": at, "layer number": entry["layer"], "group id": entry["group"]}
+        return found | {"place in its group": in_group}
+
+    alike = [at for at, e in enumerate(entries) if e["payload"] == entries[flat]["payload"]]
+    fits = Counter(
+        what for at in alike for what, value in numbers(at).items() if value == entries[at][field]
+    )
+    return {
+        f"this cache's {what}": numbers(flat)[what]
+        for what, _ in fits.most_common()
+        if not what.startswith(field)
+    }
 
 
 def check_accessors(topology: Topology, index: Index, reference: Index) -> None:
@@ -107,7 +137,17 @@ def check_accessors(topology: Topology, index: Index, reference: Index) -> None:
         for field, (subject, question) in questions.items():
             expected, got = _answer(question, reference), _answer(question, index)
             if expected != got:
-                raise mismatch("index", subject, field, expected, got, rule)
+                shape = _another_cache(reference, expected, got)
+                raise mismatch("index", subject, field, expected, got, shape + rule)
+
+
+def _another_cache(reference: Index, expected: object, got: object) -> str:
+    entries = reference.entries
+    if isinstance(expected, FlatIndex) and got in map(FlatIndex, range(len(entries))):
+        own, other = entries[expected.value], entries[cast(FlatIndex, got).value]
+        sibling = ", another cache of the same layer" * (own.layer == other.layer)
+        return f"{got} is {other.name}{sibling}. "
+    return ""
 
 
 def _answer(question: Callable[[Index], object], index: Index) -> object:

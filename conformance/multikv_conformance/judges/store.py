@@ -14,12 +14,15 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from multikv_conformance.backends.protocol.store import EngineStore
 from multikv_conformance.judges.allocate import Stepped
 from multikv_conformance.judges.dirty import DirtyStore
 from multikv_conformance.judges.finding import mismatch
+from multikv_conformance.judges.placement import Placement
 from multikv_conformance.judges.tags import Ints, key_dim, number_bits, tag_numbers, tagged_rows
 from multikv_contract import (
     Backend,
+    Index,
     KvCache,
     Options,
     PagedCache,
@@ -27,6 +30,7 @@ from multikv_contract import (
     Pooling,
     Reading,
     StateCache,
+    Store,
     Topology,
 )
 from multikv_reference.sizes import heads
@@ -56,7 +60,15 @@ class TaggedReads:
     """Runs steps on a backend's store."""
 
     def __init__(self, backend: Backend, topology: Topology, options: Options, plan: Plan) -> None:
-        self._dirty = DirtyStore(backend, topology, options, plan)
+        self._placement: Placement | None = None
+
+        def open_store(topology: Topology, plan: Plan, index: Index, memory: Tensor) -> Store:
+            store = backend.store(topology, plan, index, memory)
+            if not isinstance(store, EngineStore):  # whose memory is in another process
+                self._placement = Placement(plan, memory)
+            return store
+
+        self._dirty = DirtyStore(backend, topology, options, plan, open_store)
         self._store, self._index, self._device = (
             self._dirty.store,
             self._dirty.index,
@@ -67,6 +79,8 @@ class TaggedReads:
 
     def run(self, stepped: Stepped) -> list[int]:
         """Judges one step. Returns, for each cache, a checksum of what its reads returned."""
+        if self._placement:
+            self._placement.watch()
         self._dirty.begin(stepped)
         self._stepped, self._sums = stepped, {cache.name: 0 for cache in self._caches}
         self._tokens = [
@@ -83,6 +97,8 @@ class TaggedReads:
                 rows = [tagged_rows(cache, h, self._options.max_len) for h in stepped.histories]
                 self._gather_and_write(cache, rows)
                 written.append((cache, rows))
+        if self._placement:
+            self._placement.check(stepped, written)
         for cache, rows in written:
             if cache.keep != "ring":
                 self._attend(cache, rows)
@@ -113,7 +129,14 @@ class TaggedReads:
             len(places), fresh.shape[1]
         )
         names = [f"row {row} of {self._stepped.chunks[c].request}" for c, row in places]
-        self._compare(cache.name, "pool", names, expected, got)
+
+        def explain(number: int, result: NDArray[Any]) -> tuple[str, str]:
+            for chunk, own in zip(self._stepped.chunks, flat, strict=True):
+                for row in np.flatnonzero((own == result).all(axis=1)):
+                    return "its own tags", f"those of row {row} of {chunk.request}"
+            return "its own tags", "others"
+
+        self._compare(cache.name, "pool", names, expected, got, explain=explain)
         self._store.write(slot, fresh)
 
     def _attend(self, cache: PagedCache, rows: list[Ints]) -> None:
@@ -171,7 +194,14 @@ class TaggedReads:
 
         def explain(number: int, result: NDArray[Any]) -> tuple[str, str]:
             wanted, given = (row.astype(int).tolist() for row in (chosen[number], result))
-            return f"rows {wanted[: wanted[-1]]}", f"{given[-1]} of the rows {given[:-1]}"
+            wanted, picked = wanted[: wanted[-1]], given[:-1][: max(given[-1], 0)]
+            first = self._stepped.step.starts[self._tokens[number].chunk] // cache.tokens_per_row
+            shape = ""
+            if picked == wanted:
+                shape = f", as {given[-1]} of {given[:-1]}"
+            elif min(wanted, default=first) < first <= min(picked, default=first):
+                shape = ", none from before this chunk"
+            return f"rows {wanted}", f"rows {picked}{shape}"
 
         self._compare(cache.name, "select", self._tokens, chosen, got, explain=explain)
         even = self._tensor(np.zeros((count, heads(cache), key_dim(cache))))
@@ -195,7 +225,7 @@ class TaggedReads:
             elif shape:
                 windows = np.array(list(self._last_tags(name, prod(shape[:-1]), shape[-1] + 1)))
                 got = self._store.taps(slot, number, self._tensor(windows[..., -1]))
-                self._compare(cache.name, "taps", self._tokens, windows, got)
+                self._compare(cache.name, "taps", self._tokens, windows, got, explain=_history)
 
     def _last_tags(self, name: str, channels: int, count: int) -> Iterator[Ints]:
         """For each token, the tags of the last `count` tokens up to it: [channels, count]."""
@@ -229,6 +259,11 @@ class TaggedReads:
                 given = "NaN, from bytes that the request never wrote"
             raise mismatch("store", cache, f"{where}, {places[number]}", wanted, given, rule)
         self._sums[cache] = zlib.crc32(got.astype("<i8").tobytes(), self._sums[cache])
+
+
+def _history(_token: int, window: NDArray[Any]) -> tuple[str, str]:
+    dropped = not window[..., :-1].any()
+    return "its own tags", "a history of zeros, as at position 0" if dropped else "others"
 
 
 def _values(cache: PagedCache, rows: Ints) -> Ints:

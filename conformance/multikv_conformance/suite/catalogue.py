@@ -8,11 +8,15 @@ from itertools import product
 from typing import cast, get_args
 
 from multikv_conformance.backends.candidate import REFERENCE, Candidate
+from multikv_conformance.cases.limits import LIMITS
 from multikv_conformance.cases.named import Named, with_equal_pages
+from multikv_conformance.cases.overlaps import MEMORY_BYTES, near_overlaps
 from multikv_conformance.cases.scenarios import SCENARIOS
 from multikv_conformance.cases.topologies import AWKWARD, FAR_APART, PROMOTED
 from multikv_conformance.golden.check import golden_trial
 from multikv_conformance.golden.shipped import shipped_cases
+from multikv_conformance.judges.cost import check_search, needless_cost
+from multikv_conformance.judges.finding import Mismatch
 from multikv_conformance.judges.notes import departures
 from multikv_conformance.judges.trial import Trial, levels_of
 from multikv_conformance.suite.settings import Settings
@@ -31,25 +35,22 @@ _INTERPRETED = {
 }
 # Level: checks, examples in each, and moves in each example.
 _GENERATED: dict[Level, tuple[int, int, int]] = {
-    "plan": (2, 120, 0),
+    "plan": (2, 300, 0),
     "index": (2, 40, 0),
-    "allocate": (2, 40, 25),
+    "allocate": (2, 24, 25),
     "store": (2, 8, 6),
 }
+_OVERLAPS = 300
 
 
 @dataclass(frozen=True)
 class Check:
-    """`run` raises `Mismatch` or `Unsupported`, and returns counts for the report.
-
-    A failure of a check that `shrinks` is reported on a smaller case.
-    """
+    """`run` raises `Mismatch` or `Unsupported`, and returns counts for the report."""
 
     row: str
     level: Level
     name: str
     run: Callable[[], Counter[str] | None]
-    shrinks: bool = False
 
     @property
     def case(self) -> str:
@@ -64,6 +65,7 @@ def catalogue(candidate: Candidate, settings: Settings) -> list[Check]:
             checks.append(Check("all", level, "all", partial(_not_implemented, level)))
         elif not (candidate.slow and level in ("plan", "index")):  # no kernel runs there
             checks += _named(candidate, settings, level)
+            checks += _refusals(candidate) if level == "store" and not candidate.slow else ()
             checks += _golden(candidate, settings, level)
             checks += _generated(candidate, settings, level)
     return checks
@@ -91,17 +93,23 @@ def _named(candidate: Candidate, settings: Settings, level: Level) -> Iterator[C
     for named in _named_cases(candidate, settings.thorough, level):
         name = "-".join(filter(None, (named.scenario, named.policy, named.layout)))
         trial = partial(named.trial, candidate, settings.judge)
-        shrinks = level in ("allocate", "store")
-        yield Check(named.topology.name, level, name, partial(_run, trial, level), shrinks)
+        yield Check(named.topology.name, level, name, partial(_run, trial, level))
 
 
 def _run(make_trial: Callable[[], Trial], level: Level) -> Counter[str]:
     trial = make_trial()
     trial.run(level)
-    return Counter(departures(trial) if level == "plan" else ())
+    if level != "plan":
+        return Counter()
+    check_search(trial)
+    return Counter([*needless_cost(trial), *departures(trial)])
 
 
 def _named_cases(candidate: Candidate, thorough: bool, level: Level) -> Iterator[Named]:
+    if level in ("allocate", "store"):
+        for story in ("chunked-prefill", "fork")[: 1 if candidate.slow else None]:
+            yield Named(PROMOTED, "vllm", scenario=story, options={"hybrid": False})
+        yield Named(FAR_APART, scenario="chunked-prefill", requests=1)
     rows = {name: miniature.topology for name, miniature in MINIATURES.items()}
     for row, topology in (rows if level == "forward" else rows | {"awkward": AWKWARD}).items():
         packings = _packings(topology, candidate)
@@ -114,9 +122,9 @@ def _named_cases(candidate: Candidate, thorough: bool, level: Level) -> Iterator
         for (number, packing), scenario in product(enumerate(packings), SCENARIOS):
             if _is_wanted(row, level, scenario, number == 0, thorough, candidate.slow):
                 yield replace(packing, scenario=scenario, miniature=miniature)
-    if level in ("allocate", "store"):
-        yield Named(PROMOTED, "vllm", scenario="chunked-prefill", options={"hybrid": False})
-        yield Named(FAR_APART, scenario="chunked-prefill", requests=1)
+        for (number, packing), scenario in product(enumerate(packings), LIMITS):
+            if _is_limit_wanted(row, level, number, thorough) and not candidate.slow:
+                yield replace(packing, scenario=scenario)
 
 
 def _is_wanted(row: str, level: Level, scenario: str, usual: bool, every: bool, slow: bool) -> bool:
@@ -136,6 +144,43 @@ def _is_wanted(row: str, level: Level, scenario: str, usual: bool, every: bool, 
     if slow or (deep and level != "allocate") or (level == "store" and row != "awkward"):
         return usual and scenario == "mixed"
     return usual or scenario == "mixed"
+
+
+def _is_limit_wanted(row: str, level: Level, packing: int, every: bool) -> bool:
+    """The limits need no model. The first three packings are the three layouts."""
+    if level == "forward" or (row in MINIATURES and MINIATURES[row].deep):
+        return False
+    if level == "store":
+        return row == "awkward" and every
+    return every or packing == 0 or (row == "awkward" and packing < 3)
+
+
+def _refusals(candidate: Candidate) -> Iterator[Check]:
+    def overlaps() -> None:
+        from multikv_conformance.judges.refusals import check_overlap_refused
+
+        for topology, plan in near_overlaps(_OVERLAPS):
+            check_overlap_refused(candidate.backend, topology, plan, MEMORY_BYTES)
+
+    def slots() -> None:
+        from multikv_conformance.judges.refusals import check_slots_refused
+
+        trial = replace(_packings(AWKWARD, candidate)[0], scenario="short").trial(candidate)
+        case = trial.case
+        try:
+            with trial.judging("store"):
+                check_slots_refused(candidate.backend, case.topology, case.options, trial.plan)
+        except Mismatch as failure:
+            failure.case = None  # no golden file can state a wrong slot
+            raise
+
+    def run(check: Callable[[], None]) -> None:
+        if candidate.arguments[0] == "--exec":
+            raise Unsupported("an engine is sent only valid input")
+        check()
+
+    yield Check("awkward", "store", "overlapping-pages", partial(run, overlaps))
+    yield Check("awkward", "store", "wrong-slots", partial(run, slots))
 
 
 def _golden(candidate: Candidate, settings: Settings, level: Level) -> Iterator[Check]:
@@ -164,4 +209,4 @@ def _generated(candidate: Candidate, settings: Settings, level: Level) -> Iterat
         checks *= 5
     for number in range(checks):
         run = partial(explore, settings.seed * 1000 + number)
-        yield Check("generated", level, f"part-{number}", run, shrinks=True)
+        yield Check("generated", level, f"part-{number}", run)

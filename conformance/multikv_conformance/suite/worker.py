@@ -58,9 +58,11 @@ class Worker:
         failed = self._first_failure.get(candidate.arguments)
         if failed and LEVELS.index(failed) < LEVELS.index(check.level):
             return replace(blank, status="skipped", reason=blocked_by(failed))
+        if failed == check.level and _is_costly(check) and not self._settings.thorough:
+            return replace(blank, status="skipped", reason=f"the level {failed} has failed already")
         listed = [why for glob, why in self._settings.known.items() if matches(check.case, glob)]
         is_first = failed != check.level and not listed
-        result = blank.of(lambda: self._judge(task, shrinks=is_first and check.shrinks))
+        result = blank.of(lambda: self._judge(task, shrinks=is_first))
         if listed and result.status != "skipped":
             return replace(result, status="known" if result.finding else "fixed", reason=listed[0])
         if result.status == "failed":
@@ -79,11 +81,16 @@ class Worker:
         try:
             return task.check.run()
         except Mismatch as failure:
-            if not shrinks or failure.case is None:
+            if not shrinks or failure.case is None or failure.finding.level == "forward":
                 raise
             raise shrink(
                 failure, Trial(failure.case, task.candidate, self._settings.judge)
             ) from None
+
+
+def _is_costly(check: Check) -> bool:
+    """The other checks take milliseconds, and show how far a failure reaches."""
+    return check.level in ("store", "forward") or check.row == "generated"
 
 
 def matches(case: str, glob: str) -> bool:

@@ -1,0 +1,58 @@
+"""`multikv faults`."""
+
+import os
+import platform
+from concurrent.futures import ProcessPoolExecutor
+from itertools import repeat
+from multiprocessing import get_context
+from pathlib import Path
+
+import click
+
+from multikv_cli.inputs import FILE
+from multikv_conformance.faults import FAULTS, find_fault, report
+from multikv_conformance.faults.matrix import catch
+from multikv_conformance.golden.files import write_atomically
+
+
+@click.command()
+@click.argument("names", metavar="[FAULT]...", nargs=-1)
+@click.option(
+    "--exec",
+    "command",
+    metavar="COMMAND",
+    help="Such as 'multikv serve'. It is given --backend fault:ID.",
+)
+@click.option("--seed", type=click.IntRange(0, 2**32), default=0, help="Of the generated cases.")
+@click.option("-n", "--workers", type=click.IntRange(0, 61), default=0, help="Further processes.")
+@click.option("--findings", is_flag=True, help="Also print what the suite says about each.")
+@click.option("--markdown", type=FILE, help="Write the matrix as a page.")
+def faults(
+    names: tuple[str, ...],
+    command: str | None,
+    seed: int,
+    workers: int,
+    findings: bool,
+    markdown: Path | None,
+) -> None:
+    """Run the suite on known faults, such as F08, and show what catches each."""
+    chosen = list(dict.fromkeys(find_fault(name, "FAULT") for name in names or FAULTS))
+    arguments = [
+        ("--backend", f"fault:{fault.id}")
+        if command is None
+        else ("--exec", f"{command} --backend fault:{fault.id}")
+        for fault in chosen
+    ]
+    for variable in ("OMP_NUM_THREADS", "NUMBA_NUM_THREADS"):  # the tensors are tiny
+        os.environ.setdefault(variable, "1")
+    if workers:
+        with ProcessPoolExecutor(workers, get_context("spawn")) as pool:
+            catches = list(pool.map(catch, chosen, arguments, repeat(seed)))
+    else:
+        catches = list(map(catch, chosen, arguments, repeat(seed)))
+    parts = [report.finding(each) for each in catches if findings or each.trouble]
+    click.echo("\n\n".join([*parts, report.table(catches), report.verdict(catches)]))
+    if markdown is not None:
+        machine = f"{os.cpu_count()} {platform.machine()} cores"
+        write_atomically(markdown, report.page(catches, machine))
+    raise SystemExit(1 if any(each.trouble for each in catches) else 0)

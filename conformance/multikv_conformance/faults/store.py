@@ -1,0 +1,139 @@
+"""Faulty stores."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from multikv_contract import (
+    Container,
+    Index,
+    PagedCache,
+    PagedSlot,
+    Plan,
+    Pooled,
+    Reading,
+    RecurrentSlot,
+    StateCache,
+    Topology,
+)
+from multikv_reference.pages import C, Pages, load, tensor_view
+from multikv_reference.sizes import content_bytes
+from multikv_reference.store import RowStore, Token
+
+
+class _Store(RowStore):
+    """The reference, with each cache's pages passed through `_changed`."""
+
+    def __init__(self, topology: Topology, plan: Plan, index: Index, memory: Tensor) -> None:
+        super().__init__(topology, plan, index, memory)
+        self._paged = Container(PagedSlot, map(self._changed, self._paged))
+        self._states = Container(RecurrentSlot, map(self._changed, self._states))
+
+    def _changed(self, pages: Pages[Any]) -> Pages[Any]:
+        return pages
+
+    def _chunk_tokens(self, token: Token) -> int:
+        return self._step.ends[token.chunk] - self._step.starts[token.chunk]
+
+
+class DenseStride(_Store):
+    """Blocks of a padded page are taken to lie closer together, by its padding."""
+
+    def _changed(self, pages: Pages[Any]) -> Pages[Any]:
+        padding = pages.page.bytes - content_bytes(
+            replace(pages.cache, block_tokens=pages.group.block_tokens)
+        )
+        stride = pages.page.stride - padding
+        return replace(pages, page=replace(pages.page, stride=stride))
+
+
+class _NarrowPages(Pages[C]):
+    def block(self, block: int) -> Tensor:
+        start = self.page.offset + block * self.page.stride % 2**32
+        return self.memory[start : start + self.page.bytes]
+
+
+class NarrowOffsets(_Store):
+    """A block's offset is computed in 32 bits."""
+
+    def _changed(self, pages: Pages[Any]) -> Pages[Any]:
+        return _NarrowPages(**vars(pages))
+
+
+class OversizedView(_Store):
+    """A page's view is a whole stride long, so a copy runs on into the next block."""
+
+    def _changed(self, pages: Pages[Any]) -> Pages[Any]:
+        return replace(pages, page=replace(pages.page, bytes=pages.page.stride))
+
+
+class MaskByProduct(_Store):
+    """The unwritten rows of the last block are masked by a weight of zero, which NaN survives."""
+
+    def attend(
+        self,
+        queries: Tensor,
+        readings: Sequence[Reading],
+        scale: float,
+        sinks: Tensor | None = None,
+        value_dim: int | None = None,
+    ) -> Tensor:
+        results = super().attend(queries, readings, scale, sinks, value_dim)
+        for pages in (self._paged[reading.slot] for reading in readings):
+            size, run = pages.group.block_tokens, pages.cache.tokens_per_row
+            for token in self._tokens:
+                end = self._step.ends[token.chunk]
+                for row in range(end // run, (end + -end % size) // run):
+                    results[token.number] += 0 * self._row(pages, token.chunk, row).sum()
+        return results
+
+
+class RingFromZero(_Store):
+    """A ring that has wrapped is read as if its oldest row stood in its first place."""
+
+    def _row(self, pages: Pages[PagedCache], chunk: int, row: int) -> Tensor:
+        if pages.group.keep == "ring":
+            oldest = max(self._step.starts[chunk] - pages.group.block_tokens, 0)
+            row -= oldest // pages.cache.tokens_per_row
+        return super()._row(pages, chunk, row)
+
+
+class ShortPromptAsDecode(_Store):
+    """A prompt of one token is taken for a decode, and reads the state that its block holds."""
+
+    def _state(self, pages: Pages[StateCache], tensor: int, token: Token) -> Tensor:
+        if self._chunk_tokens(token) > 1:
+            return super()._state(pages, tensor, token)
+        declared = pages.cache.tensors[tensor]
+        view = tensor_view(pages, self._block(pages, token.chunk, 0), tensor)
+        return load(view, declared.dtype).view(declared.shape)
+
+
+class ContinuationAsPrefill(_Store):
+    """A continuation of several tokens is taken for a new prompt, and drops the state."""
+
+    def _state(self, pages: Pages[StateCache], tensor: int, token: Token) -> Tensor:
+        state = super()._state(pages, tensor, token)
+        return torch.zeros_like(state) if self._chunk_tokens(token) > 1 else state
+
+
+class WindowOfGroup(_Store):
+    """Attention masks by what the group keeps, not by the cache's own window."""
+
+    def _changed(self, pages: Pages[Any]) -> Pages[Any]:
+        if isinstance(pages.cache, StateCache):
+            return pages
+        cache = replace(pages.cache, keep=pages.group.keep, span=pages.group.span)
+        return replace(pages, cache=cache)
+
+
+class SelectWithinChunk(_Store):
+    """The indexer scores only the rows of the current chunk."""
+
+    def _visible_keys(self, keys: PagedSlot | Pooled, token: Token) -> dict[int, Tensor]:
+        run = (keys if isinstance(keys, Pooled) else self._paged[keys].cache).tokens_per_row
+        first = self._step.starts[token.chunk] // run
+        return {row: key for row, key in super()._visible_keys(keys, token).items() if row >= first}

@@ -1,0 +1,128 @@
+"""Where a store's bytes go. A store that misplaces a row can still read it back itself."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from multikv_conformance.judges.allocate import Stepped
+from multikv_conformance.judges.finding import Finding, Mismatch, mismatch
+from multikv_conformance.judges.measures import pools_of
+from multikv_conformance.judges.tags import Ints
+from multikv_contract import PagedCache, Plan
+from multikv_reference.sizes import content_bytes, heads, row_bytes
+
+_MOST_WATCHED = 2**26
+
+
+class Placement:
+    """Watches a store's memory over each step."""
+
+    def __init__(self, plan: Plan, memory: Tensor) -> None:
+        self._plan, self._memory = plan, memory
+        self._homes = {name: n for n, group in enumerate(plan.groups) for name in group.caches}
+        self._before: NDArray[np.uint8] | None = None
+
+    def watch(self) -> None:
+        """Call it before a step begins."""
+        if len(self._memory) <= _MOST_WATCHED:
+            self._before = self._memory.cpu().numpy().copy()
+
+    def check(self, stepped: Stepped, written: list[tuple[PagedCache, list[Ints]]]) -> None:
+        """Call it after the step's writes, with each cache's rows for each request."""
+        for cache, rows in written:
+            self._check_rows(cache, stepped, rows)
+        self._check_others(stepped)
+
+    def _check_rows(self, cache: PagedCache, stepped: Stepped, rows: list[Ints]) -> None:
+        """The last row that each chunk wrote stands where the plan and the contract put it."""
+        number, run = self._homes[cache.name], cache.tokens_per_row
+        size, page = self._plan.groups[number].block_tokens, self._plan.pages[cache.name]
+        step, last = stepped.step, -1
+        for chunk, start, end, own in zip(
+            stepped.chunks, step.starts, step.ends, rows, strict=True
+        ):
+            last += end - start
+            if start // run == end // run:
+                continue
+            block, place = divmod(int(step.slots[number][last - end % run]), size)
+            row = torch.from_numpy(own[-1]).to(getattr(torch, cache.dtype)).view(torch.uint8)
+            first = page.offset + place // run * heads(cache) * row_bytes(cache)
+            planned = first + block * page.stride
+            if not block or self._holds(planned, cache, row):
+                continue
+            found = (
+                m for m in self._mistakes(cache, first, block) if self._holds(m[0], cache, row)
+            )
+            address, shape = next(found, ("another, or other bytes", ""))
+            field = f"address of row {len(own) - 1} of {chunk.request} at {stepped.subject}"
+            rule = "Block b of a cache is at offset + b × stride, and holds its rows in order."
+            raise mismatch("store", cache.name, field, planned, address, shape + rule)
+
+    def _check_others(self, stepped: Stepped) -> None:
+        """A step changes no page of a block that it neither takes, writes nor copies to."""
+        if self._before is None:
+            return
+        changed = self._before != self._memory.cpu().numpy()
+        for block, name in self._pages(stepped):
+            page = self._plan.pages[name]
+            start = page.offset + block * page.stride
+            changed[start : start + page.bytes] = False
+        if changed.any():
+            self._blame(stepped, np.flatnonzero(changed))
+
+    def _holds(self, address: int, cache: PagedCache, row: Tensor) -> bool:
+        found = self._memory[max(address, 0) :][: heads(cache) * row_bytes(cache)].cpu()
+        if len(found) < heads(cache) * row_bytes(cache):
+            return False
+        return torch.equal(found.view(heads(cache), -1)[:, : row.shape[1]], row)
+
+    def _mistakes(self, cache: PagedCache, first: int, block: int) -> Iterator[tuple[int, str]]:
+        """Where engines have put a row instead, and why."""
+        page, group = self._plan.pages[cache.name], self._plan.groups[self._homes[cache.name]]
+        content = content_bytes(replace(cache, block_tokens=group.block_tokens))
+        strides = {
+            page.stride - page.bytes + content: "the unpadded stride",
+            page.bytes: "the page's size, as a stride",
+            content: "the unpadded content, as a stride",
+        }
+        for stride, shape in strides.items():
+            yield first + block * stride, f"That is {block} × {stride}, {shape}. "
+        for bits in (32, 31):
+            for unit in (1, getattr(torch, cache.dtype).itemsize):
+                wrapped = first + block * page.stride % (unit * 2**bits)
+                yield wrapped, f"The offset of block {block} has overflowed 32 bits. "
+
+    def _touched(self, stepped: Stepped, groups: range) -> set[int]:
+        blocks = {0, *(block for group, block in stepped.fresh if group in groups)}
+        blocks |= {copy.target for copy in stepped.step.copies if copy.group.value in groups}
+        for number in groups:
+            group = self._plan.groups[number]
+            size = 1 if group.keep == "state" else group.block_tokens
+            blocks |= {slot // size for slot in stepped.step.slots[number].tolist()}
+        return blocks
+
+    def _pages(self, stepped: Stepped) -> Iterator[tuple[int, str]]:
+        for number, group in enumerate(self._plan.groups):
+            for block in self._touched(stepped, range(number, number + 1)):
+                yield from ((block, name) for name in group.caches)
+
+    def _blame(self, stepped: Stepped, addresses: NDArray[Any]) -> None:
+        """Padding is free to change, and so are other groups' pages in a block that is written."""
+        for pool in pools_of(self._plan):
+            touched = list(self._touched(stepped, pool.groups))
+            for name in (name for n in pool.groups for name in self._plan.groups[n].caches):
+                page = self._plan.pages[name]
+                blocks, places = np.divmod(addresses - page.offset, max(page.stride, 1))
+                inside = (blocks >= 0) & (blocks < pool.num_blocks) & (places < page.bytes)
+                for stray in np.flatnonzero(inside & ~np.isin(blocks, touched))[:1]:
+                    difference = (
+                        f"{stepped.subject} changed byte {places[stray]} of its page in block"
+                        f" {blocks[stray]}, which the step does not write"
+                    )
+                    rule = "A write or a copy stays within its own page, in its own block."
+                    raise Mismatch(Finding("store", name, difference, rule))
