@@ -128,7 +128,7 @@ class TritonKernels:
         token_tiles = self._staged[recipes.token_tiles, tile["TOKENS"]]
         select.score(
             len(token_tiles),
-            tiles.splits(cache, len(token_tiles), room, 0),
+            tiles.splits(cache, len(token_tiles) * tile["num_warps"], room, 0),
             **self._reading(cache) | tile,
             ranks=ranks,
             queries=queries,
@@ -226,7 +226,8 @@ class TritonKernels:
             LATENT=cache.value_dim is None,
             SELECTS=chosen is not None,
         )
-        return programs, tiles.splits(cache, programs, most_rows, part_bytes), arguments
+        splits = tiles.splits(cache, programs * tile["num_warps"], most_rows, part_bytes)
+        return programs, splits, arguments
 
     def taps(self, state: States, values: Tensor, out: Tensor) -> None:
         (tokens, channels), history = values.shape, state.shape[-1]

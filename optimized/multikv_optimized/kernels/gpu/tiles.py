@@ -14,8 +14,8 @@ from multikv_optimized.kernels.geometry import Rows
 
 NUMBERS = 2048
 """What one program of a kernel that only moves numbers takes."""
-PROGRAMS = 264
-"""Enough programs to fill a large GPU twice."""
+WARPS = 132 * 8
+"""What fills an H100, given the registers that attention takes."""
 SEGMENTS_FROM = 32
 """The length of a step's longest chunk from which the delta rule is chunked."""
 SEGMENT = 16
@@ -91,10 +91,10 @@ def attention(
     }
 
 
-def splits(cache: Rows, programs: int, rows: int, part_bytes: int) -> int:
+def splits(cache: Rows, warps: int, rows: int, part_bytes: int) -> int:
     """Enough to fill a GPU, as long as a split's result is small beside the rows that it reads."""
     least_rows = max(256, 8 * part_bytes // (cache.head_width * cache.dtype.itemsize))
-    return _clamp(rows // least_rows, 1, max(PROGRAMS // programs, 1))
+    return _clamp(rows // least_rows, 1, max(WARPS // warps, 1))
 
 
 def scoring(cache: Rows, heads: int, dim: int, one_token: bool) -> dict[str, Any]:

@@ -1,0 +1,70 @@
+"""`python -m benchmarks`."""
+
+import subprocess
+import sys
+from collections.abc import Callable, Iterator
+
+import click
+import torch
+
+from benchmarks import ROOT, bookkeeping, figures, miniatures, paged, recurrent, traffic
+from benchmarks.timing import Disagreement, Line, Skipped
+from multikv_contract import Backend, Unsupported
+from multikv_optimized import OptimizedBackend, available_paths
+
+GROUPS: dict[str, Callable[[Backend], Iterator[Line]]] = {
+    "plan": bookkeeping.plan,
+    "find": bookkeeping.find,
+    "allocate": bookkeeping.allocate,
+    "decode": paged.decode,
+    "rows": paged.rows,
+    "delta": recurrent.delta,
+    "miniatures": miniatures.decode,
+    "traffic": traffic.traffic,
+}
+_ON_A_GPU = ("decode", "rows", "delta")
+_WIDTHS = (66, 10, 26, 24, 14, 0)
+
+
+def _show(cells: list[str] | tuple[str, ...]) -> None:
+    click.echo(" ".join(map(str.ljust, cells, _WIDTHS)).rstrip())
+
+
+@click.command()
+@click.argument("groups", nargs=-1, type=click.Choice(list(GROUPS)))
+@click.option("--test", is_flag=True, help="First run the kernels' tests, and stop if they fail.")
+@click.option("--write", is_flag=True, help="Put the figures in docs/performance.md.")
+def main(groups: tuple[str, ...], test: bool, write: bool) -> None:
+    """Time the optimized backend beside its peers, on the GPU if there is one.
+
+    Exits with 1 if ours and a peer disagree. A missed target is only reported.
+    """
+    if write and groups:
+        raise click.UsageError("--write replaces every figure, so it takes no groups")
+    if test and subprocess.call([sys.executable, "-m", "pytest", "-q", "tests/kernels"], cwd=ROOT):
+        raise click.ClickException("the kernels' tests failed")
+    if available_paths()["interpreter"] is None:
+        OptimizedBackend("interpreter")  # before a peer imports triton
+    backend = OptimizedBackend()
+    if backend.path not in ("numba", "cuda"):
+        raise click.ClickException("there is neither a GPU nor numba")
+    torch.manual_seed(0)
+    click.echo(figures.hardware(backend.device))
+    _show(figures.HEADINGS)
+    rows, skipped = [], []
+    for group in groups or (_ON_A_GPU if backend.device == "cuda" else GROUPS):
+        try:
+            for line in GROUPS[group](backend):
+                rows.append(line.cells())
+                _show(rows[-1])
+        except (Skipped, Unsupported) as reason:
+            skipped.append(f"Skipped `{group}`: {reason}.")
+            click.echo(skipped[-1])
+        except Disagreement as error:
+            raise click.ClickException(str(error)) from None
+    if write:
+        figures.write(backend.device, figures.markdown(backend.device, rows, skipped))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,108 @@
+"""A line of the benchmark: ours and a peer, run in turn and compared."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from statistics import median
+from time import perf_counter
+
+Work = Callable[[], object]
+
+_SECONDS, _ROUNDS, _PATIENCE = 1.0, 3, 3.0
+"""Rounds go on for `_SECONDS`, and are at least `_ROUNDS` unless that takes over `_PATIENCE`."""
+
+
+class Skipped(Exception):
+    """A group of lines cannot run here."""
+
+
+class Disagreement(Exception):
+    """Ours and the peer gave different results, so their times mean nothing."""
+
+
+@dataclass(frozen=True)
+class Target:
+    """Ours over the peer is at most `bound`; or, with `faster`, the peer over ours is at least."""
+
+    bound: float
+    faster: bool = False
+
+    def __str__(self) -> str:
+        return f"≥ {self.bound:g}× faster" if self.faster else f"≤ {self.bound:g}"
+
+    def met_by(self, ratio: float) -> bool:
+        return 1 / ratio >= self.bound if self.faster else ratio <= self.bound
+
+
+@dataclass(frozen=True)
+class Line:
+    """`ratios` holds ours over the peer, for each round."""
+
+    work: str
+    ours: str
+    peer: str
+    ratios: Sequence[float]
+    target: Target | None
+
+    def cells(self) -> list[str]:
+        faster = self.target is not None and self.target.faster
+        middle = median(self.ratios)
+        shown = sorted(1 / ratio if faster else ratio for ratio in self.ratios)
+        low, high = shown[len(shown) // 4], shown[-1 - len(shown) // 4]
+        digits = 1 if faster else 2
+        ratio = f"{1 / middle:.1f}×" if faster else f"{middle:.2f}"
+        if len(shown) > 1:
+            ratio += f" ({low:.{digits}f} to {high:.{digits}f})"
+        if self.target is None:
+            return [self.work, self.ours, self.peer, ratio, "", ""]
+        verdict = "met" if self.target.met_by(middle) else "missed"
+        return [self.work, self.ours, self.peer, ratio, str(self.target), verdict]
+
+
+@dataclass(frozen=True)
+class Peer:
+    name: str
+    run: Work
+    target: Target | None
+
+
+def duration(seconds: float) -> str:
+    for unit, size in ("s", 1.0), ("ms", 1e-3), ("µs", 1e-6):
+        if seconds >= size:
+            return f"{seconds / size:.3g} {unit}"
+    return f"{seconds / 1e-9:.3g} ns"
+
+
+def wall_time(work: Work) -> float:
+    start = perf_counter()
+    work()
+    return perf_counter() - start
+
+
+def race(
+    work: str, ours: Work, *peers: Peer, clock: Callable[[Work], float] = wall_time, calls: int = 1
+) -> list[Line]:
+    """One line for each peer. Every side has run once already, when the results were compared.
+
+    `calls` is how many times a side does the work in one run.
+    """
+    sides = [ours, *(peer.run for peer in peers)]
+    rounds: list[list[float]] = []
+    start = perf_counter()
+    while perf_counter() - start < (_PATIENCE if len(rounds) < _ROUNDS else _SECONDS):
+        rounds.append([clock(side) / calls for side in sides])
+    mine, *theirs = zip(*rounds, strict=True)
+    return [
+        Line(
+            work,
+            duration(median(mine)),
+            f"{peer.name}: {duration(median(times))}",
+            [one / other for one, other in zip(mine, times, strict=True)],
+            peer.target,
+        )
+        for peer, times in zip(peers, theirs, strict=True)
+    ]
+
+
+def require_equal(work: str, ours: object, theirs: object) -> None:
+    if ours != theirs:
+        raise Disagreement(f"{work}: the results differ")
