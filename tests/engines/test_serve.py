@@ -22,10 +22,12 @@ from multikv_conformance.cases.explore import Exploration
 from multikv_conformance.cases.named import Named
 from multikv_conformance.cases.topologies import AWKWARD, FAR_APART
 from multikv_conformance.judges.finding import Mismatch
+from multikv_conformance.judges.replay import steps
 from multikv_contract import LEVELS, FlatIndex
 from multikv_models.miniatures import MINIATURES
 from multikv_optimized import OptimizedBackend
 from multikv_reference import ReferenceBackend
+from multikv_reference.allocate import ListAllocator
 from multikv_reference.index import ScanningIndex
 from multikv_reference.store import RowStore
 
@@ -94,7 +96,7 @@ def test_a_model_alone_gets_weights_and_batches(served):
     requests = []
     candidate = served(REFERENCE, lambda request, _: requests.append(request), levels=["forward"])
     short("glm-miniature").trial(candidate).run("forward")
-    assert {request["op"] for request in requests} == {"hello", "model", "begin", "fill", "forward"}
+    assert {request["op"] for request in requests} == {"hello", "model", "begin", "forward"}
     said = {}
     for chunk in (chunk for request in requests for chunk in request.get("chunks", ())):
         assert chunk["past"] == said.get(chunk["request"], [])
@@ -102,24 +104,49 @@ def test_a_model_alone_gets_weights_and_batches(served):
     assert said
 
 
-def test_the_engines_pool_is_dirty_at_first_and_when_a_block_is_recycled(served):
+@pytest.mark.parametrize("device", ["cpu", "cpu:0"], ids=["mapped", "copied"])
+def test_both_sides_see_the_same_pool(served, device):
     class Watched(ReferenceBackend):
         def store(self, topology, plan, index, memory):
             self.memory, self.at_first = memory, memory.unique().tolist()
             return RowStore(topology, plan, index, memory)
 
-    backend, filled = Watched(), []
-
-    def look(request, answer):
-        if request["op"] == "begin":
-            look.before = backend.memory.clone()
-        for offset, size in request.get("spans", ()):
-            assert backend.memory[offset : offset + size].unique().tolist() == [255]
-            filled.append(not look.before.equal(backend.memory))
-
-    Named(AWKWARD, scenario="preemption").trial(served(backend, look)).run("store")
+    backend, trial = Watched(), Named(AWKWARD, scenario="short").trial()
+    backend.device, plan = device, trial.plan
+    engine = served(backend).backend
+    memory = torch.full((trial.case.options.memory_bytes,), 255, dtype=torch.uint8)
+    store = engine.store(AWKWARD, plan, engine.index(AWKWARD, plan), memory)
     assert backend.at_first == [255]
-    assert any(filled)
+    _, stepped = next(steps(trial))
+    store.begin(stepped.step)
+    memory[-1] = 7
+    slot = REFERENCE.index(AWKWARD, plan).resolve("layers.2.ring").paged
+    store.write(slot, torch.zeros(len(stepped.step.slots[0]), 8))
+    assert memory.unique().tolist() == [0, 7, 255]
+    assert memory.equal(backend.memory)
+
+
+def test_a_truncated_pool_is_a_failure(served):
+    def truncate(request, answer):
+        if request["op"] == "store":
+            Path(request["memory"]).write_bytes(b"")
+
+    found = finding(short("glm-miniature"), served(REFERENCE, truncate), "store")
+    assert "truncated the pool" in found.difference
+
+
+def test_a_scheduled_allocator_gets_its_passes(served):
+    class Allocator(ListAllocator):
+        def next_pass(self, chunk):
+            return min(len(chunk.tokens), 3)
+
+    class Backend:
+        allocator, block_ids = Allocator, "own"
+
+    chunks = []
+    candidate = served(Backend(), lambda request, _: chunks.extend(request.get("chunks", ())))
+    Named(AWKWARD, scenario="whole-prefill").trial(candidate).run("allocate")
+    assert max(len(chunk["tokens"]) for chunk in chunks) == 3
 
 
 def test_accessors_are_the_engines_own_only_if_it_says_so(served):

@@ -2,22 +2,39 @@
 
 import mmap
 import tempfile
-from collections.abc import Iterable
+from pathlib import Path
+from typing import IO
 
 import torch
 from torch import Tensor
 
+MOST_FILLED = 2**28
+
 
 def new_pool(size: int, byte: int, device: str) -> Tensor:
-    """`size` times `byte`. Zeros on the CPU cost only the pages that are touched."""
-    if byte or device != "cpu":
+    """`size` times `byte`; or a huge pool of zeros, of which only the touched pages cost memory."""
+    if size <= MOST_FILLED or device != "cpu":
         return torch.full((size,), byte, dtype=torch.uint8, device=device)
     with tempfile.TemporaryFile() as file:
         file.truncate(size)
-        return torch.frombuffer(mmap.mmap(file.fileno(), size), dtype=torch.uint8)
+        return _mapped(file)
 
 
-def fill(pool: Tensor, spans: Iterable[tuple[int, int]], byte: int) -> None:
-    """Overwrites each (offset, bytes)."""
-    for offset, size in spans:
-        pool[offset : offset + size] = byte
+def share_pool(pool: Tensor, path: Path) -> None:
+    """Moves a new pool into a file, so that it sees what another process writes there."""
+    path.unlink(missing_ok=True)  # the last pool may still be mapped
+    with path.open("w+b") as file:
+        file.truncate(len(pool))
+        shared = _mapped(file)
+    if len(pool) <= MOST_FILLED:
+        shared.copy_(pool)
+    pool.set_(shared.untyped_storage())
+
+
+def shared_pool(path: Path) -> Tensor:
+    with path.open("r+b") as file:
+        return _mapped(file)
+
+
+def _mapped(file: IO[bytes]) -> Tensor:
+    return torch.frombuffer(mmap.mmap(file.fileno(), 0), dtype=torch.uint8)

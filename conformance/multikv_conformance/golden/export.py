@@ -14,7 +14,7 @@ from multikv_models.forward import load_model
 from multikv_models.miniatures import Miniature
 
 MANIFEST = "vectors.json"
-_TEXTS = (1, 2, 3)  # those of the scenarios, whose top-k choices no rounding can flip
+_TEXTS, _LENGTH = (1, 2), 40  # from the scenarios, so no rounding can flip a top-k in them
 
 
 def model_files(miniature: Miniature) -> dict[str, bytes]:
@@ -28,7 +28,7 @@ def model_files(miniature: Miniature) -> dict[str, bytes]:
 
 def export(miniature: Miniature, folder: Path, tolerance: float) -> list[Path]:
     """Writes the model, its topology, and what transformers computes for some sequences."""
-    sequences = [text(number) for number in _TEXTS]
+    sequences = [text(number, _LENGTH) for number in _TEXTS]
     with torch.no_grad():
         runs = [load_model(miniature).uncached_outputs(tokens) for tokens in sequences]
     *layers, logits = (torch.stack(outputs) for outputs in zip(*runs, strict=True))

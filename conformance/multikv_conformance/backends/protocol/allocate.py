@@ -10,12 +10,17 @@ from multikv_contract import Chunk, EventRefused, GroupId, Options, Plan, Step
 _REFUSALS = tuple(EventRefused.__subclasses__())
 
 
+def open_allocator(connection: Connection, plan: Plan, options: Options) -> "EngineAllocator":
+    answer = connection.ask("allocator", {"plan": in_full(plan), "options": in_full(options)})
+    kind = ScheduledAllocator if answer["scheduled"].value is True else EngineAllocator
+    return kind(connection, len(plan.groups))
+
+
 class EngineAllocator:
     """One `holdings` request after an event answers all the questions about tables and counts."""
 
-    def __init__(self, connection: Connection, plan: Plan, options: Options) -> None:
-        connection.ask("allocator", {"plan": in_full(plan), "options": in_full(options)})
-        self._connection, self._groups = connection, len(plan.groups)
+    def __init__(self, connection: Connection, groups: int) -> None:
+        self._connection, self._groups = connection, groups
         self._requests: list[str] = []
         self._holdings: tuple[list[int], dict[str, list[list[int]]]] | None = None
 
@@ -77,3 +82,10 @@ class EngineAllocator:
         if len(items) != self._groups:
             raise field.wrong(f"{self._groups} items, one for each group")
         return items
+
+
+class ScheduledAllocator(EngineAllocator):
+    """One that stands behind a scheduler, which splits a chunk into passes."""
+
+    def next_pass(self, chunk: Chunk) -> int:
+        return self._connection.ask("next_pass", {"chunk": in_full(chunk)})["tokens"].count(1)

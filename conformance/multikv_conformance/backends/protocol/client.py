@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, get_args
 
 from multikv_conformance.backends.protocol import VERSION
-from multikv_conformance.backends.protocol.allocate import EngineAllocator
+from multikv_conformance.backends.protocol.allocate import open_allocator
 from multikv_conformance.backends.protocol.connection import Connection
 from multikv_conformance.backends.protocol.failure import ProtocolError
 from multikv_conformance.backends.protocol.fields import Field, Word
@@ -83,10 +83,10 @@ class EngineBackend:
         return AskedIndex(answer, topology, plan, self.connection, untold)
 
     def allocator(self, plan: Plan, options: Options) -> Allocator:
-        return EngineAllocator(self.connection, plan, options)
+        return open_allocator(self.connection, plan, options)
 
     def store(self, topology: Topology, plan: Plan, index: Index, memory: "Tensor") -> Store:
-        """The engine's pool has the size of `memory`, and its first byte throughout."""
+        """`memory` moves into a file that the engine maps."""
         return self.open_store("store", {}, topology, plan, index, memory)
 
     def open_store(
@@ -99,16 +99,21 @@ class EngineBackend:
         memory: "Tensor",
     ) -> Store:
         """`op` is `store`, or `model` with its further fields."""
+        from multikv_conformance.backends.pool import share_pool
         from multikv_conformance.backends.protocol.store import EngineStore
 
+        path = self.connection.folder / "pool"
+        share_pool(memory, path)
         pool = {
             "topology": topology_json(topology, self._features),
             "plan": in_full(plan),
             "index": index_json(index),
-            "memory_bytes": len(memory),
-            "byte": int(memory[0]),
+            "memory": str(path),
         }
-        self.connection.ask(op, {**fields, **pool}, slow=True)
+        self.connection.ask(op, {**fields, **pool}, [IncompatiblePages], slow=True)
+        if path.stat().st_size < len(memory):  # touching the lost bytes would kill this process
+            rule = "An engine opens the pool for reading and writing, and keeps its size."
+            raise self.connection.failure(f"asked for {op}, it truncated the pool", rule)
         return EngineStore(self.connection, index)
 
     def close(self) -> None:

@@ -19,11 +19,13 @@ def record(request: Field, key: str, kind: type[T]) -> T:
         raise error.inside(key) from None
 
 
+def read_chunk(chunk: Field) -> Chunk:
+    tokens, drafts = tuple(chunk["tokens"].counts()), chunk["drafts"].count_or_none()
+    return Chunk(chunk["request"].text(), tokens, drafts or 0)
+
+
 def read_chunks(request: Field) -> tuple[Chunk, ...]:
-    return tuple(
-        Chunk(c["request"].text(), tuple(c["tokens"].counts()), c["drafts"].count_or_none() or 0)
-        for c in request["chunks"].items()
-    )
+    return tuple(map(read_chunk, request["chunks"].items()))
 
 
 class Opened(Generic[T]):

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import torch
 from torch import Tensor
 
-from multikv_conformance.backends.pool import fill, new_pool
+from multikv_conformance.backends.pool import MOST_FILLED, shared_pool
 from multikv_conformance.backends.protocol.fields import Field
 from multikv_conformance.backends.protocol.messages import read_step, step_json
 from multikv_conformance.backends.protocol.requests import Opened, read_chunks, record
@@ -26,6 +26,7 @@ from multikv_contract import (
     Step,
     Store,
     Topology,
+    Unsupported,
 )
 from multikv_models.miniatures import MINIATURES
 
@@ -34,6 +35,9 @@ if TYPE_CHECKING:
 
 
 class _Pool(NamedTuple):
+    """`memory` is `shared` itself, or its copy on the store's device."""
+
+    shared: Tensor
     memory: Tensor
     names: Index
     store: Store
@@ -48,14 +52,24 @@ class ServedStore:
         self._model: Opened[MiniatureModel] = Opened("model")
         self._step: Opened[Step] = Opened("begin")
 
+    def answer(self, request: Field) -> None:
+        op = request["op"].text()
+        pool = None if op in ("store", "model") else self._pool()
+        if pool is not None and pool.memory is not pool.shared:
+            pool.memory.copy_(pool.shared)
+        getattr(self, op)(request)
+        if pool is not None and pool.memory is not pool.shared:
+            pool.shared.copy_(pool.memory)
+
     def store(self, request: Field) -> None:
         topology, plan = record(request, "topology", Topology), record(request, "plan", Plan)
-        size, byte = request["memory_bytes"].count(1), request["byte"].count(most=255)
 
         def open_pool() -> _Pool:
-            memory = new_pool(size, byte, self._backend.device)
-            index = self._backend.index(topology, plan)
-            return _Pool(memory, index, self._backend.store(topology, plan, index, memory))
+            shared, device = shared_pool(Path(request["memory"].text())), self._backend.device
+            if device != "cpu" and len(shared) > MOST_FILLED:
+                raise Unsupported(f"the pool is too large to copy to {device} for each request")
+            memory, index = shared.to(device), self._backend.index(topology, plan)
+            return _Pool(shared, memory, index, self._backend.store(topology, plan, index, memory))
 
         self._pool.replace(open_pool)
 
@@ -65,14 +79,6 @@ class ServedStore:
         is_own = own is not None and step_json(own) == request["step"].value
         step = self._step.replace(lambda: own if own and is_own else read_step(request["step"]))
         self._pool().store.begin(step)
-
-    def fill(self, request: Field) -> None:
-        spans = []
-        for span in request["spans"].items():
-            if len(span.counts()) != 2:
-                raise span.wrong("[offset, bytes]")
-            spans.append((span.counts()[0], span.counts()[1]))
-        fill(self._pool().memory, spans, request["byte"].count(most=255))
 
     def write(self, request: Field) -> None:
         self._pool().store.write(PagedSlot(request["slot"].count()), self._input(request)["rows"])
@@ -123,7 +129,7 @@ class ServedStore:
         self.store(request)
 
     def forward(self, request: Field) -> None:
-        _, index, store = self._pool()
+        *_, index, store = self._pool()
         with torch.no_grad():
             *layers, logits = self._model().outputs(
                 read_chunks(request), self._step(), index, store

@@ -17,7 +17,7 @@ from multikv_conformance.backends.protocol.messages import (
     read_table,
     step_json,
 )
-from multikv_conformance.backends.protocol.requests import Opened, read_chunks, record
+from multikv_conformance.backends.protocol.requests import Opened, read_chunk, read_chunks, record
 from multikv_contract import (
     Allocator,
     BadInput,
@@ -44,9 +44,9 @@ _OPS: dict[Level, str] = {
     "plan": "plan",
     "index": "index find payload_at resolve first_name attach num_group_block_tables"
     " block_table_for_group",
-    "allocate": "allocator admit step rollback fork preempt resume free holdings",
-    "store": "store begin fill write pool select attend taps delta",
-    "forward": "model begin fill forward",
+    "allocate": "allocator admit step rollback fork preempt resume free holdings next_pass",
+    "store": "store begin write pool select attend taps delta",
+    "forward": "model begin forward",
 }
 
 
@@ -132,10 +132,17 @@ class Server:
         table = self._index().block_table_for_group(GroupId(request["group"].count(-MOST)))
         return None if table is None else {"table": table}
 
-    def allocator(self, request: Field) -> None:
+    def allocator(self, request: Field) -> Result:
         plan, options = record(request, "plan", Plan), record(request, "options", Options)
-        self._allocator.replace(lambda: self._backend.allocator(plan, options))
+        allocator = self._allocator.replace(lambda: self._backend.allocator(plan, options))
         self._groups = [GroupId(number) for number in range(len(plan.groups))]
+        return {"scheduled": True} if hasattr(allocator, "next_pass") else None
+
+    def next_pass(self, request: Field) -> Result:
+        allocator = self._allocator()
+        if not hasattr(allocator, "next_pass"):
+            raise Unsupported("this allocator is not scheduled")
+        return {"tokens": allocator.next_pass(read_chunk(request["chunk"]))}
 
     def admit(self, request: Field) -> Result:
         prompt = tuple(request["prompt"].counts())
@@ -173,8 +180,11 @@ class Server:
     def _method(self, op: str) -> Callable[[Field], Result]:
         if op not in self._ops:
             raise Unsupported(f"this engine has no op {op!r}{suggestion(op, self._ops)}")
-        method: Callable[[Field], Result] = getattr(self, op, None) or getattr(self._store, op)
+        method: Callable[[Field], Result] = getattr(self, op, self._ask_store)
         return method
+
+    def _ask_store(self, request: Field) -> None:
+        self._store.answer(request)
 
     @cached_property
     def _store(self) -> "ServedStore":

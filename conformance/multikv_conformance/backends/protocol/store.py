@@ -1,4 +1,4 @@
-"""An engine's store. The pool is the engine's own, and is dirtied by request."""
+"""An engine's store. Its pool is a file that both processes map."""
 
 from collections.abc import Mapping, Sequence
 
@@ -30,10 +30,6 @@ class EngineStore:
 
     def begin(self, step: Step) -> None:
         self._connection.ask("begin", {"step": step_json(step)}, slow=True)
-
-    def fill(self, spans: Sequence[tuple[int, int]], byte: int) -> None:
-        """Overwrites each (offset, bytes) of the pool."""
-        self._connection.ask("fill", {"spans": spans, "byte": byte}, slow=True)
 
     def write(self, slot: PagedSlot, rows: Tensor) -> None:
         fields = {"slot": require(slot, PagedSlot).value} | self._inputs({"rows": rows})
