@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import click
 
 from multikv_cli.quantities import MEMORY, TOKENS
-from multikv_conformance.judges.measures import check_padding
+from multikv_conformance.judges.measures import check_page_sizes
 from multikv_contract import BadInput, Case, Options, Topology
 from multikv_contract.formats import from_json
 from multikv_contract.json_text import read_json
@@ -124,7 +124,7 @@ def _from_config(config: dict[str, Any], name: str, given: dict[str, Any]) -> In
 
 
 def _case(topology: Topology, given: Mapping[str, Any]) -> Case:
-    check_padding(topology)
+    check_page_sizes(topology)
     policy = given.get("policy", "vllm" if topology.groups is None else "published")
     if policy == "published" and topology.groups is None:
         raise BadInput("is needed by --policy published; try --policy vllm", "groups")

@@ -128,8 +128,8 @@ def _bad_input(kind: type, value: object, problem: ErrorDetails) -> BadInput:
         known = {name for record in records for name in record.get("properties", ())}
         hint = "" if key in known else suggestion(key, sorted(known))
         return BadInput(f"is not a field here{hint}", field)
-    if problem["type"] == "missing":
-        return BadInput("is missing", field)
+    if problem["type"] in ("missing", "string_too_short"):
+        return BadInput("is missing" if problem["type"] == "missing" else "is empty", field)
     if problem["type"].startswith("union_tag"):
         tag = context["discriminator"].strip("'")
         if "tag" not in context:

@@ -10,7 +10,7 @@ MAX_NESTING = 64
 
 
 def read_text(path: Path) -> str:
-    """The text of a file in UTF-8, UTF-16 or UTF-32, with or without a byte-order mark."""
+    """The text of a file in UTF-8, UTF-16 or UTF-32, with any byte-order mark or line ends."""
     try:
         with path.open("rb") as file:
             data = file.read(MAX_FILE_BYTES + 1)
@@ -19,7 +19,7 @@ def read_text(path: Path) -> str:
     if len(data) > MAX_FILE_BYTES:
         raise BadInput(f"is larger than the limit of {MAX_FILE_BYTES >> 20} MiB", file=str(path))
     try:
-        return data.decode(json.detect_encoding(data))
+        return data.decode(json.detect_encoding(data)).replace("\r\n", "\n").replace("\r", "\n")
     except UnicodeDecodeError as error:
         cause = f"is not {error.encoding.upper()} text (byte {error.start}); save it as UTF-8"
         raise BadInput(cause, file=str(path)) from None

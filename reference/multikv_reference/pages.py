@@ -15,9 +15,11 @@ from multikv_contract import (
     PagedCache,
     Plan,
     StateCache,
+    Unsupported,
 )
 from multikv_reference.sizes import DTYPE_BYTES, head_width, heads, row_bytes, tensor_bytes
 
+MOST_PAGES = 2**18
 C = TypeVar("C", PagedCache, StateCache)
 
 
@@ -64,6 +66,11 @@ def save(view: Tensor, dtype: Dtype, numbers: Tensor) -> None:
 
 def check_no_overlap(plan: Plan) -> None:
     """Two pages may share bytes only as the same block of different groups in one pool."""
+    if (
+        sum(len(g.caches) * (plan.num_blocks or g.num_blocks or 0) for g in plan.groups)
+        > MOST_PAGES
+    ):
+        raise Unsupported(f"the reference's store lists every page, up to {MOST_PAGES}")
     spans = []
     for number, group in enumerate(plan.groups):
         for name in group.caches:

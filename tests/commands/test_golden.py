@@ -139,3 +139,10 @@ def test_killed_at_any_line_update_leaves_each_file_old_or_new(tmp_path, save, c
 def test_the_shipped_files_are_what_update_would_write(multikv, tmp_path):
     folder = shutil.copytree(FOLDER, tmp_path / "cases")
     assert multikv("golden", "update", folder).output.splitlines()[-1].startswith("0 updated")
+
+
+def test_update_leaves_out_a_store_too_large_for_the_reference(multikv, save, case):
+    options = OPTIONS | {"memory_bytes": 2**30}
+    path = save("g.json", case | {"options": options, "events": EVENTS})
+    assert multikv("golden", "update", path).exit_code == 0
+    assert list(json.loads(path.read_text())["expect"]) == ["plan", "index", "allocate"]

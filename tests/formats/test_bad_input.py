@@ -43,6 +43,8 @@ def top(**fields):
             cache(0, page_bytes=255),
             "caches[0].page_bytes: is 255, but the page's content is 256 bytes",
         ),
+        (cache(0, dim=2**62), "caches[0]: has a page whose size does not fit in 64 bits"),
+        (cache(0, name=""), "caches[0].name: is empty"),
         (top(caches=[3]), "caches[0]: must be a JSON object, not 3"),
         (top(borrows={"c": "d"}), "borrows: 'c' borrows 'd', which is no cache"),
         (top(multikv=2), "multikv: format version 2 is newer than this release, which reads 1"),
@@ -96,7 +98,7 @@ def test_a_bad_case_is_named_by_its_line(multikv, tmp_path, small, expect, messa
     options = {"policy": "vllm", "layout": "block", "memory_bytes": 2**20, "max_len": 16}
     good = {"multikv": 1, "topology": small, "options": options}
     lines = [json.dumps(good), "", json.dumps(good | {"expect": expect})]
-    (tmp_path / "g.jsonl").write_text("\n".join(lines))
+    (tmp_path / "g.jsonl").write_text("\r".join(lines))
     result = multikv("golden", "check", "g.jsonl")
     assert result.exit_code == 2
     assert result.output.startswith(f"multikv: g.jsonl:3: {message}")

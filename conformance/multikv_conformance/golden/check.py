@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from multikv_conformance.backends.candidate import Candidate
-from multikv_conformance.judges.measures import check_padding
+from multikv_conformance.judges.measures import check_page_sizes
 from multikv_conformance.judges.trial import Trial
 from multikv_contract import BadInput, Case
 from multikv_contract.errors import suggestion
@@ -31,7 +31,7 @@ def load_cases(path: Path) -> dict[str, Case]:
     cases = read_cases(path)
     for place, case in cases.items():
         try:
-            check_padding(case.topology)
+            check_page_sizes(case.topology)
         except BadInput as error:
             raise error.inside("topology").in_file(place) from None
         if case.miniature is not None and case.miniature not in MINIATURES:

@@ -29,7 +29,13 @@ def recorded(case: Case) -> Case:
         return replace(plain, expect=_waste_bound(case))
     if isinstance(answer, PlanRefused):
         return replace(plain, expect=plan_answer(answer))
-    values = {level: _values(plain, answer, level) for level in levels}
+    values = {}
+    for level in levels:
+        try:
+            values[level] = _values(plain, answer, level)
+        except Unsupported:  # a real model's store, for one
+            if level in (case.expect or {}):
+                raise
     expect, old = cast(Expect, values), case.expect or {}
     if "forward" in old and "forward" in expect and _agree(old["forward"], expect["forward"]):
         expect["forward"] = old["forward"]

@@ -43,7 +43,7 @@ def update(paths: Iterable[Path], *, force: bool) -> Iterator[tuple[str, str, li
 def _rewritten(path: Path, changed: dict[str, Case]) -> str:
     if str(path) in changed:
         return case_text(changed[str(path)])
-    lines = read_text(path).replace("\r\n", "\n").removesuffix("\n").split("\n")
+    lines = read_text(path).removesuffix("\n").split("\n")
     for number in range(len(lines)):
         if case := changed.get(f"{path}:{number + 1}"):
             lines[number] = json.dumps(to_json(case), separators=(",", ":"))

@@ -67,9 +67,11 @@ def underestimated_groups(plan: Plan) -> list[int]:
     ]
 
 
-def check_padding(topology: Topology) -> None:
-    """The one rule of a valid topology that needs page sizes."""
+def check_page_sizes(topology: Topology) -> None:
+    """The rules of a valid topology that need page sizes."""
     for place, cache in enumerate(topology.caches):
+        if content_bytes(cache) >= 2**63:
+            raise BadInput("has a page whose size does not fit in 64 bits", f"caches[{place}]")
         if page_bytes(cache) < content_bytes(cache):
             cause = f"is {cache.page_bytes}, but the page's content is {content_bytes(cache)} bytes"
             raise BadInput(cause, f"caches[{place}].page_bytes")
