@@ -11,7 +11,7 @@ from multikv_conformance.reports.text import printable
 from multikv_contract import BadInput, MultikvError
 
 # Each is the function of that name in the module of that name, imported only when it is run.
-_COMMANDS = ("check", "diff", "export", "golden", "plan", "schema", "serve", "topology")
+_COMMANDS = ("check", "diff", "export", "faults", "golden", "plan", "schema", "serve", "topology")
 
 
 class _Commands(click.Group):
