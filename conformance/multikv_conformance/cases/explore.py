@@ -102,7 +102,7 @@ class Exploration:
             raise Unsupported(f"no generated case could be judged: {''.join(reasons)}")
 
 
-@lru_cache(maxsize=4)
+@lru_cache(maxsize=16)
 def _drawn(
     policies: tuple[str, ...], layouts: tuple[str, ...], seed: int, examples: int
 ) -> list[Case]:

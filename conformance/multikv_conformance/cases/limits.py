@@ -44,7 +44,7 @@ def crowding(script: Script) -> None:
 
 def near_misses(script: Script) -> None:
     """Prompts that differ from a cached one in a single token, or in how their digits divide."""
-    unit = min(lcm(*(group.block_tokens for group in script.plan.groups)), MAX_LEN // 2)
+    unit = min(lcm(2, *(group.block_tokens for group in script.plan.groups)), MAX_LEN // 2)
     known = (1, 23, *text(5)[2:])
     script.admit("a", known, 2 * unit)
     for end in (unit, 2 * unit):
@@ -58,6 +58,10 @@ def near_misses(script: Script) -> None:
         _grow(script, "b", unit)
         _grow(script, "b", 2 * unit)
         script.do(Preempt("b"), Resume("b"), Free("b"))
+    script.admit("b", known, 2)  # a draft that would complete the hit is dropped
+    _grow(script, "b", 2 * unit - 2)
+    script.do(Batch((script.chunk("b", 2 * unit - 1, known[2 * unit - 1 : 2 * unit]),)))
+    script.do(Preempt("b"), Resume("b"))
 
 
 def turnover(script: Script) -> None:

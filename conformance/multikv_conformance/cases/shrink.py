@@ -70,7 +70,14 @@ def _fails_without_golden_values(failure: Mismatch, trial: Trial) -> bool:
 def _shrink(
     failure: Mismatch, trial: Trial, deadline: float, wanted: Callable[[Finding], bool]
 ) -> Mismatch:
-    reductions = (_fewer_events, _fewer_caches, _fewer_requests, _smaller_events, _simpler_setting)
+    reductions = (
+        _fewer_events,
+        _fewer_caches,
+        _fewer_requests,
+        _smaller_events,
+        _simpler_setting,
+        _published,
+    )
     improved = True
     while improved:
         improved = False
@@ -131,6 +138,17 @@ def _simpler_setting(case: Case) -> Iterator[Case]:
                 memory = memory_for(REFERENCE.plan(case.topology, shorter), 1)
                 if memory < options.memory_bytes:
                     yield replace(case, options=replace(shorter, memory_bytes=memory))
+
+
+def _published(case: Case) -> Iterator[Case]:
+    """The policy's groups, published, so that they no longer depend on the number of caches."""
+    if case.options.policy != "published" and len(case.topology.caches) > FEW_CACHES:
+        with suppress(MultikvError):
+            groups = tuple(g.caches for g in REFERENCE.plan(case.topology, case.options).groups)
+            topology = replace(case.topology, groups=groups)
+            yield replace(
+                case, topology=topology, options=replace(case.options, policy="published")
+            )
 
 
 def _fewer_caches(case: Case) -> Iterator[Case]:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol, cast, runtime_checkable
 
 from multikv_conformance.judges.audit import Audit
+from multikv_conformance.judges.diagnosis import allocator_shapes
 from multikv_conformance.judges.driver import Answer, Driver, event_name
 from multikv_conformance.judges.finding import Path, differences, field_name, mismatch
 from multikv_conformance.judges.ledger import History
@@ -29,7 +30,7 @@ _RULES = {
     "hit": "A hit is the longest prefix, in whole blocks of every group, that every group has.",
     "starts": "A chunk starts at its request's length.",
     "tables": "Blocks are taken and released in the order that docs/life-cycle.md states.",
-    "slots": "A slot follows from the group's own table and block size.",
+    "slots": "A slot follows from the token's position, and its group's table and block size.",
     "copies": "A shared or filed block is copied before it is written.",
     "free": "A block is free as soon as no request needs it, and not before.",
 }
@@ -178,17 +179,13 @@ class Lockstep:
         for path, wanted, given in differences(expected, got):
             if path[0] != "error" and "error" in got and "error" not in expected:
                 path, wanted, given = ("error",), None, got["error"]
-            rule = self._diagnose(path, wanted, given) + _RULES[str(path[0])]
+            rule = self._diagnose(path, given) + _RULES[str(path[0])]
             raise mismatch("allocate", subject, _field(path), wanted, given, rule)
 
-    def _diagnose(self, path: Path, expected: Any, got: Any) -> str:
-        if path[0] != "slots" or len(path) < 3 or None in (expected, got):
-            return ""
-        own = self._plan.groups[int(path[1])].block_tokens
-        for number, group in enumerate(self._plan.groups):
-            if group.block_tokens != own and got // group.block_tokens == expected // own:
-                return f"{got} counts in group {number}'s blocks of {group.block_tokens}. "
-        return ""
+    def _diagnose(self, path: Path, got: Any) -> str:
+        right = self.answers[-1]
+        shapes = allocator_shapes(self._plan, self.model, right.event, right.outcome, path, got)
+        return next((f"{shape} " for shape in shapes), "")
 
 
 def _would_be_scheduled(event: Event, expected: Outcome) -> bool:

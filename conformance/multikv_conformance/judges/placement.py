@@ -17,6 +17,7 @@ from multikv_contract import PagedCache, Plan
 from multikv_reference.sizes import content_bytes, heads, row_bytes
 
 _MOST_WATCHED = 2**26
+_PLACE = "Block b of a cache is at offset + b × stride, and holds its rows in order."
 
 
 class Placement:
@@ -34,12 +35,18 @@ class Placement:
 
     def check(self, stepped: Stepped, written: list[tuple[PagedCache, list[Ints]]]) -> None:
         """Call it after the step's writes, with each cache's rows for each request."""
-        for cache, rows in written:
-            self._check_rows(cache, stepped, rows)
+        misplaced = [
+            row for cache, rows in written for row in self._misplaced(cache, stepped, rows)
+        ]
+        # A row in the wrong place may have overwritten others, which are then nowhere.
+        for _, failure in sorted(misplaced, key=lambda row: not row[0])[:1]:
+            raise failure
         self._check_others(stepped)
 
-    def _check_rows(self, cache: PagedCache, stepped: Stepped, rows: list[Ints]) -> None:
-        """The last row that each chunk wrote stands where the plan and the contract put it."""
+    def _misplaced(
+        self, cache: PagedCache, stepped: Stepped, rows: list[Ints]
+    ) -> Iterator[tuple[bool, Mismatch]]:
+        """Each chunk's last row that is not in its place, and whether it was found elsewhere."""
         number, run = self._homes[cache.name], cache.tokens_per_row
         size, page = self._plan.groups[number].block_tokens, self._plan.pages[cache.name]
         step, last = stepped.step, -1
@@ -55,13 +62,13 @@ class Placement:
             planned = first + block * page.stride
             if not block or self._holds(planned, cache, row):
                 continue
-            found = (
-                m for m in self._mistakes(cache, first, block) if self._holds(m[0], cache, row)
-            )
-            address, shape = next(found, ("another, or other bytes", ""))
-            field = f"address of row {len(own) - 1} of {chunk.request} at {stepped.subject}"
-            rule = "Block b of a cache is at offset + b × stride, and holds its rows in order."
-            raise mismatch("store", cache.name, field, planned, address, shape + rule)
+            which = f"row {len(own) - 1} of {chunk.request} at {stepped.subject}"
+            for address, shape in self._mistakes(cache, first, block):
+                if self._holds(address, cache, row):
+                    field, rule = f"address of {which}", shape + _PLACE
+                    yield True, mismatch("store", cache.name, field, planned, address, rule)
+            difference = f"{which} is not at its address, {planned}"
+            yield False, Mismatch(Finding("store", cache.name, difference, _PLACE))
 
     def _check_others(self, stepped: Stepped) -> None:
         """A step changes no page of a block that it neither takes, writes nor copies to."""

@@ -35,9 +35,9 @@ _INTERPRETED = {
 }
 # Level: checks, examples in each, and moves in each example.
 _GENERATED: dict[Level, tuple[int, int, int]] = {
-    "plan": (2, 300, 0),
+    "plan": (6, 100, 0),
     "index": (2, 40, 0),
-    "allocate": (2, 24, 25),
+    "allocate": (3, 16, 25),
     "store": (2, 8, 6),
 }
 _OVERLAPS = 300
