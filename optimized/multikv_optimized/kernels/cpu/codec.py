@@ -17,7 +17,6 @@ from multikv_optimized.kernels.cpu.vectors import (
     Builder,
     Value,
     call_llvm,
-    copy_bytes,
     filled,
     read_at,
     write_at,
@@ -111,6 +110,8 @@ def encode(builder: Builder, numbers: Value, dtype: torch.dtype) -> Value:
 
 
 def _conversion(source: torch.dtype, target: torch.dtype) -> Callable[[Builder, Value], Value]:
+    if source == target:
+        return lambda _, bits: bits
     if target == torch.float32:
         return lambda builder, bits: decode(builder, bits, source)
     if source == torch.float32:
@@ -124,10 +125,7 @@ def converter(source: torch.dtype, target: torch.dtype) -> int:
     """A routine `(target, source, count)`. Unless they are equal, one dtype is float32 or int64."""
 
     def emit(builder: Builder, to: Value, start: Value, count: Value) -> None:
-        if source == target:
-            copy_bytes(builder, to, start, builder.mul(count, LONG(source.itemsize)))
-            return
-        wide = 2 * LANES
+        wide = 4 * LANES // source.itemsize if source == target else 2 * LANES
         whole = builder.and_(count, LONG(-wide))
         for lanes, first, last in (wide, LONG(0), whole), (1, whole, count):
             with cgutils.for_range_slice(builder, first, last, LONG(lanes)) as (index, _):

@@ -2,9 +2,12 @@
 
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from multikv_optimized.kernels.cpu.native import inline, kernel
 from multikv_optimized.kernels.cpu.vectors import (
     LANES,
+    QUAD,
     Floats,
     Ints,
     Longs,
@@ -18,15 +21,16 @@ from multikv_optimized.kernels.cpu.vectors import (
     load,
     multiply,
     multiply_add,
+    query_sum,
     round_up,
     splat,
     store,
-    subtract,
 )
 
 TAP_CHANNELS = 512
 """A task takes this many channels, so that their history stays in the first-level cache."""
 STRIP = 4 * LANES
+_TOKENS = 32
 
 
 class State(NamedTuple):
@@ -117,108 +121,149 @@ class Delta(NamedTuple):
 
 
 def delta_scratch_bytes(key_dim: int, value_dim: int) -> int:
-    return 4 * ((key_dim + 2) * (value_dim + STRIP + LANES) + 2 * (key_dim + LANES))
+    return 4 * ((key_dim + 2) * (value_dim + STRIP) + _TOKENS * (3 * (key_dim + LANES) + LANES))
 
 
 @inline
-def _recall(state: Any, pitch: int, key_dim: int, weights: Any, row: Any, column: int) -> None:
-    """Puts one strip of weights @ state in `row`."""
-    first = second = third = fourth = splat(0.0)
-    for key in range(key_dim):
-        weight, at = splat(weights[key]), key * pitch + column
-        first = multiply_add(weight, load(state, at), first)
-        second = multiply_add(weight, load(state, at + LANES), second)
-        third = multiply_add(weight, load(state, at + 2 * LANES), third)
-        fourth = multiply_add(weight, load(state, at + 3 * LANES), fourth)
-    store(row, column, first)
-    store(row, column + LANES, second)
-    store(row, column + 2 * LANES, third)
-    store(row, column + 3 * LANES, fourth)
+def _prepare(a: Any, place: int, room: int, factors: Any) -> None:
+    """A token's decay, its decayed key, its decayed query, each `room` apart; then query . key."""
+    size = 4 * a.key_dim
+    if a.decays > 1:
+        copy_bytes(address_of(factors, 0), address_of(a.log_decay, place * a.key_dim), size)
+    copy_bytes(address_of(factors, room), address_of(a.keys, place * a.key_dim), size)
+    copy_bytes(address_of(factors, 2 * room), address_of(a.queries, place * a.key_dim), size)
+    fade, products = exp(splat(a.log_decay[place * a.decays])), splat(0.0)
+    for at in range(0, room, LANES):
+        if a.decays > 1:
+            fade = exp(load(factors, at))
+        key, query = load(factors, room + at), load(factors, 2 * room + at)
+        products = multiply_add(key, query, products)
+        store(factors, room + at, multiply(key, fade))
+        store(factors, 2 * room + at, multiply(query, fade))
+        store(factors, at, fade)
+    for at in range(a.key_dim, room):  # the padding must stay zero, whatever the decay was
+        factors[at] = factors[room + at] = factors[2 * room + at] = 0
+    store(factors, 3 * room, query_sum(products))
+    overlap = np.float32(0)
+    for lane in range(QUAD):
+        overlap += factors[3 * room + lane]
+    factors[3 * room] = overlap
+
+
+@inline
+def _load_strip(pointer: Any, at: int) -> Any:
+    return (
+        load(pointer, at),
+        load(pointer, at + LANES),
+        load(pointer, at + 2 * LANES),
+        load(pointer, at + 3 * LANES),
+    )
+
+
+@inline
+def _store_strip(pointer: Any, at: int, strip: Any) -> None:
+    store(pointer, at, strip[0])
+    store(pointer, at + LANES, strip[1])
+    store(pointer, at + 2 * LANES, strip[2])
+    store(pointer, at + 3 * LANES, strip[3])
+
+
+@inline
+def _scaled(number: float, strip: Any) -> Any:
+    by = splat(number)
+    return (
+        multiply(by, strip[0]),
+        multiply(by, strip[1]),
+        multiply(by, strip[2]),
+        multiply(by, strip[3]),
+    )
+
+
+@inline
+def _plus(total: Any, number: float, strip: Any) -> Any:
+    by = splat(number)
+    return (
+        multiply_add(by, strip[0], total[0]),
+        multiply_add(by, strip[1], total[1]),
+        multiply_add(by, strip[2], total[2]),
+        multiply_add(by, strip[3], total[3]),
+    )
 
 
 @kernel(Delta)
 def delta(record: Any, worker: int, workers: int) -> None:
+    """Columns of the state never meet, so a strip of them crosses many tokens while it is in cache.
+
+    The result comes from the old state, as query @ decayed + (query . key) * change: one pass then
+    feeds both products, and the second only updates.
+    """
     a = record[0]
     state, key_dim = a.state, a.key_dim
-    width, key_room = round_up(a.value_dim, STRIP), round_up(key_dim, LANES)
-    # The padding keeps a strip's rows from falling into the same few sets of the CPU's cache.
-    own_pitch = width + LANES
-    own = floats(a.scratch + worker * a.scratch_bytes)
-    change = floats(address_of(own, key_dim * own_pitch))
-    result = floats(address_of(change, width))
-    decay = floats(address_of(result, width))
-    decayed_key = floats(address_of(decay, key_room))
-    clear_bytes(address_of(own, 0), a.scratch_bytes)
-    row_bytes = a.value_dim * state.itemsize
+    room = round_up(key_dim, LANES)
+    strips = floats(a.scratch + worker * a.scratch_bytes)
+    row = floats(address_of(strips, key_dim * round_up(a.value_dim, STRIP)))
+    prepared, pitch = floats(address_of(row, STRIP)), 3 * room + LANES
+    clear_bytes(address_of(row, 0), 4 * (STRIP + _TOKENS * pitch))
+    row_bytes, zero = a.value_dim * state.itemsize, splat(0.0)
 
     for task in range(worker, state.chunks * a.heads, workers):
         chunk, head = task // a.heads, task % a.heads
-        data = state.data + head * key_dim * row_bytes
-        page = data + state.table[chunk] * state.block_stride
-        old, old_pitch = own, own_pitch
-        if state.spans[3 * chunk + 2] == 0:
-            clear_bytes(address_of(own, 0), 4 * key_dim * own_pitch)
-        elif a.in_place:
-            old, old_pitch = floats(page), a.value_dim
-        else:
-            for key in range(key_dim):
-                target = address_of(own, key * own_pitch)
-                call(state.decode, target, page + key * row_bytes, a.value_dim)
+        begin = state.spans[3 * chunk] + 0
+        end = begin + state.spans[3 * chunk + 1]
+        for first in range(begin, end, _TOKENS):
+            stop = min(first + _TOKENS, end)
+            for token in range(first, stop):
+                factors = floats(address_of(prepared, (token - first) * pitch))
+                _prepare(a, token * a.heads + head, room, factors)
+            for column in range(0, a.value_dim, STRIP):
+                count = min(a.value_dim - column, STRIP)
+                data = state.data + head * key_dim * row_bytes + column * state.itemsize
+                own = floats(address_of(strips, column * key_dim))
+                # In place, the state stays in the page that it was last saved in.
+                block = state.table[chunk] + 0 if first == begin else state.slots[first - 1]
+                old, old_pitch = own, STRIP
+                if first == begin and state.spans[3 * chunk + 2] == 0:
+                    clear_bytes(address_of(own, 0), 4 * key_dim * STRIP)
+                elif a.in_place and (first == begin or block != 0):
+                    old, old_pitch = floats(data + block * state.block_stride), a.value_dim
+                elif first == begin:
+                    clear_bytes(address_of(own, 0), 4 * key_dim * STRIP)
+                    for key in range(key_dim):
+                        source = data + block * state.block_stride + key * row_bytes
+                        call(state.decode, address_of(own, key * STRIP), source, count)
 
-        first_token = state.spans[3 * chunk]
-        for token in range(first_token, first_token + state.spans[3 * chunk + 1]):
-            place, slot = token * a.heads + head, state.slots[token]
-            page = data + slot * state.block_stride
-            new, new_pitch = own, own_pitch
-            if slot != 0 and a.in_place:
-                new, new_pitch = floats(page), a.value_dim
-            keys = floats(address_of(a.keys, place * key_dim))
-            queries = floats(address_of(a.queries, place * key_dim))
-            if a.decays > 1:
-                copy_bytes(
-                    address_of(decay, 0), address_of(a.log_decay, place * key_dim), 4 * key_dim
-                )
-            copy_bytes(address_of(decayed_key, 0), address_of(keys, 0), 4 * key_dim)
-            for key in range(0, key_dim, LANES):
-                fade = exp(load(decay, key) if a.decays > 1 else splat(a.log_decay[place]))
-                store(decay, key, fade)
-                store(decayed_key, key, multiply(load(decayed_key, key), fade))
-            values = address_of(a.values, place * a.value_dim)
-            copy_bytes(address_of(change, 0), values, 4 * a.value_dim)
-            beta = splat(a.beta[place])
+                for token in range(first, stop):
+                    place, slot = token * a.heads + head, state.slots[token]
+                    factors = floats(address_of(prepared, (token - first) * pitch))
+                    recalled = result = zero, zero, zero, zero
+                    for key in range(key_dim):
+                        cells = _load_strip(old, key * old_pitch)
+                        recalled = _plus(recalled, factors[room + key], cells)
+                        result = _plus(result, factors[2 * room + key], cells)
+                    at = place * a.value_dim + column
+                    if count == STRIP:
+                        value = _load_strip(a.values, at)
+                    else:
+                        copy_bytes(address_of(row, 0), address_of(a.values, at), 4 * count)
+                        value = _load_strip(row, 0)
+                    change = _scaled(a.beta[place], _plus(value, np.float32(-1), recalled))
+                    result = _plus(result, factors[3 * room], change)
 
-            for column in range(0, width, STRIP):
-                _recall(old, old_pitch, key_dim, decayed_key, result, column)
-                for at in range(column, column + STRIP, LANES):
-                    store(change, at, multiply(beta, subtract(load(change, at), load(result, at))))
-                change0, change1 = load(change, column), load(change, column + LANES)
-                change2 = load(change, column + 2 * LANES)
-                change3 = load(change, column + 3 * LANES)
-                out0 = out1 = out2 = out3 = splat(0.0)
-                for key in range(key_dim):
-                    fade, weight, query = splat(decay[key]), splat(keys[key]), splat(queries[key])
-                    at, to = key * old_pitch + column, key * new_pitch + column
-                    cell = multiply_add(weight, change0, multiply(fade, load(old, at)))
-                    store(new, to, cell)
-                    out0 = multiply_add(query, cell, out0)
-                    cell = multiply_add(weight, change1, multiply(fade, load(old, at + LANES)))
-                    store(new, to + LANES, cell)
-                    out1 = multiply_add(query, cell, out1)
-                    cell = multiply_add(weight, change2, multiply(fade, load(old, at + 2 * LANES)))
-                    store(new, to + 2 * LANES, cell)
-                    out2 = multiply_add(query, cell, out2)
-                    cell = multiply_add(weight, change3, multiply(fade, load(old, at + 3 * LANES)))
-                    store(new, to + 3 * LANES, cell)
-                    out3 = multiply_add(query, cell, out3)
-                store(result, column, out0)
-                store(result, column + LANES, out1)
-                store(result, column + 2 * LANES, out2)
-                store(result, column + 3 * LANES, out3)
-
-            out = address_of(a.out, place * a.value_dim)
-            copy_bytes(out, address_of(result, 0), 4 * a.value_dim)
-            old, old_pitch = new, new_pitch
-            if slot != 0 and not a.in_place:
-                for key in range(key_dim):
-                    source = address_of(own, key * own_pitch)
-                    call(state.encode, page + key * row_bytes, source, a.value_dim)
+                    page = data + slot * state.block_stride
+                    new, new_pitch = own, STRIP
+                    if slot != 0 and a.in_place:
+                        new, new_pitch = floats(page), a.value_dim
+                    for key in range(key_dim):
+                        cells = _scaled(factors[key], _load_strip(old, key * old_pitch))
+                        cells = _plus(cells, a.keys[place * key_dim + key], change)
+                        _store_strip(new, key * new_pitch, cells)
+                    old, old_pitch = new, new_pitch
+                    if count == STRIP:
+                        _store_strip(a.out, at, result)
+                    else:
+                        _store_strip(row, 0, result)
+                        copy_bytes(address_of(a.out, at), address_of(row, 0), 4 * count)
+                    if slot != 0 and not a.in_place:
+                        for key in range(key_dim):
+                            source = address_of(own, key * STRIP)
+                            call(state.encode, page + key * row_bytes, source, count)
