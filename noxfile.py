@@ -1,10 +1,12 @@
 """The project's sessions. They share one environment, .venv, which the first of them fills."""
 
+import argparse
 import hashlib
 import os
 import shutil
 import subprocess
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 
 import nox
@@ -17,9 +19,28 @@ PYTHON = str(VENV / ("Scripts" if os.name == "nt" else "bin") / "python")
 TORCH = "torch==2.13.0"
 TORCH_CPU_BUILDS = "https://download.pytorch.org/whl/cpu"
 
+# vLLM stands in a folder of its own, which only the sessions that use it put on the path.
+VLLM_FOLDER = Path(".nox/vllm").absolute()
+VLLM = "vllm==0.35.0"
+VLLM_IMPORTS = (
+    *("aiohttp", "apache-tvm-ffi", "blake3", "cachetools", "cbor2", "cloudpickle", "llguidance"),
+    *("msgspec", "pillow", "prometheus_client", "psutil", "py-cpuinfo", "pybase64", "pyzmq"),
+    *("requests", "uvloop"),
+)
 
-def python(session: nox.Session, *arguments: str) -> None:
-    """Runs the environment's Python, first installing whatever pyproject.toml now asks for."""
+
+def python(session: nox.Session, *arguments: str, imports: Sequence[Path] = ()) -> None:
+    """Runs the environment's Python, with the folders of `imports` first on its path."""
+    prepare(session)
+    env = {"PATH": os.pathsep.join([str(Path(PYTHON).parent), os.environ.get("PATH", "")])}
+    if imports:
+        folders = [*map(str, imports), os.environ.get("PYTHONPATH", "")]
+        env["PYTHONPATH"] = os.pathsep.join(filter(None, folders))
+    session.run(PYTHON, *arguments, env=env)
+
+
+def prepare(session: nox.Session) -> None:
+    """Installs whatever pyproject.toml now asks for."""
     stamp = VENV / "installed"
     wanted = hashlib.sha256(Path("pyproject.toml").read_bytes() + bytes(VENV)).hexdigest()
     if not stamp.exists() or stamp.read_text() != wanted:
@@ -28,8 +49,6 @@ def python(session: nox.Session, *arguments: str) -> None:
         install_torch(session)
         pip(session, "--editable", ".[dev]")
         stamp.write_text(wanted)
-    path = os.pathsep.join([str(Path(PYTHON).parent), os.environ.get("PATH", "")])
-    session.run(PYTHON, *arguments, env={"PATH": path})
 
 
 def pip(session: nox.Session, *arguments: str) -> None:
@@ -46,6 +65,27 @@ def install_torch(session: nox.Session) -> None:
         if subprocess.run(command, capture_output=not source, check=False).returncode == 0:
             return
     session.error(f"cannot install the CPU build of {TORCH}")
+
+
+def install_apart(session: nox.Session, name: str, *arguments: str) -> Path:
+    """Installs into a folder under `VLLM_FOLDER`, unless it holds just that already."""
+    prepare(session)
+    folder = VLLM_FOLDER / name
+    stamp, wanted = folder / "installed", f"{arguments} {(VENV / 'pyvenv.cfg').read_text()}"
+    if not stamp.exists() or stamp.read_text() != wanted:
+        shutil.rmtree(folder, ignore_errors=True)
+        pip(session, "--target", str(folder), "--no-compile", "--prefer-binary", *arguments)
+        stamp.write_text(wanted)
+    return folder
+
+
+def install_vllm(session: nox.Session, checkout: Path | None = None) -> list[Path]:
+    """The folders to import from. vLLM and xgrammar would each bring a torch of their own."""
+    return [
+        checkout or install_apart(session, "release", "--no-deps", "--only-binary=vllm", VLLM),
+        install_apart(session, "xgrammar", "--no-deps", "xgrammar"),
+        install_apart(session, "imports", *VLLM_IMPORTS),
+    ]
 
 
 def has_gpu() -> bool:
@@ -80,6 +120,35 @@ def lint(session: nox.Session) -> None:
 def compile_kernels(session: nox.Session) -> None:
     """Compile the Triton kernels for sm_80, sm_90 and sm_100. Needs no GPU."""
     python(session, "-m", "multikv_optimized.kernels.compile")
+
+
+@nox.session
+def vllm(session: nox.Session) -> None:
+    """Judge vLLM's release, or `-- CHECKOUT`. Further arguments go to `multikv check`."""
+    arguments, checkout = list(session.posargs), None
+    if arguments and not arguments[0].startswith("-"):
+        checkout = Path(session.invoked_from, arguments.pop(0)).resolve()
+        if not (checkout / "vllm" / "__init__.py").is_file():
+            session.error(f"{checkout} is no checkout of vLLM: it has no vllm/__init__.py")
+    imports = install_vllm(session, checkout)
+    check = ["-m", "multikv_cli", "check", "--backend", "vllm", "--workers", "0", *arguments]
+    python(session, *check, imports=imports)
+
+    shared = argparse.ArgumentParser(allow_abbrev=False, add_help=False)
+    for option in ("--judge", "--seed", "--failures"):
+        shared.add_argument(option)
+    given = vars(shared.parse_known_args(arguments)[0])
+    options = [f"--{name}={value}" for name, value in given.items() if value is not None]
+    python(session, "-m", "multikv_conformance.backends.vllm", *options, imports=imports)
+    if checkout is None:  # the adapter's own tests expect the release's behaviour
+        python(session, "-m", "pytest", "-q", "tests/vllm", imports=imports)
+
+
+@nox.session
+def bench(session: nox.Session) -> None:
+    """Run the benchmarks; vLLM is among them once `nox -s vllm` has installed it."""
+    imports = install_vllm(session) if (VLLM_FOLDER / "release" / "installed").exists() else []
+    python(session, "-m", "benchmarks", *session.posargs, imports=imports)
 
 
 @nox.session

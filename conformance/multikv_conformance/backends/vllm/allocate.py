@@ -87,8 +87,9 @@ class VllmAllocator:
             raise Unsupported("vLLM's scheduler would not run this batch as one pass")
         known, (chunk,) = self._known(chunks[0].request), chunks
         start, end = known.length, known.length + len(chunk.tokens)
-        for group in () if self._strict else self._groups:
-            check_drafts(group, self._engine.options, chunk.drafts)
+        if not self._strict:
+            for group in self._groups:
+                check_drafts(group, self._engine.options, chunk.drafts)
         self._allocate(known, len(chunk.tokens))
         known.length = end - chunk.drafts
         known.drafts = chunk.tokens[len(chunk.tokens) - chunk.drafts :]
@@ -142,8 +143,8 @@ class VllmAllocator:
         request = self._engine.request(name, tokens, prompt_length)
         with _stated_limits():
             found, hit, request.shared_prefix_boundary = self._blocks.get_computed_blocks(request)
-        for group, table in zip(self._groups, found.get_block_ids(), strict=True):
-            if not self._strict:
+        if not self._strict:
+            for group, table in zip(self._groups, found.get_block_ids(), strict=True):
                 check_hit(group, table, hit)
         self._requests[name] = known = _Tracked(request, hit)
         for number, group in enumerate(self._groups):
@@ -170,7 +171,9 @@ class VllmAllocator:
         request, admission = known.request, {}
         self._blocks.new_step_starts()
         if known.waiting:
-            found, hit, _ = self._blocks.get_computed_blocks(request, known.length)
+            found, hit, _ = self._blocks.get_computed_blocks(request)
+            if hit > known.length:  # more was cached since the request was told its hit
+                found, hit, _ = self._blocks.get_computed_blocks(request, known.length)
             if hit < known.length:
                 raise Unsupported("a hit was evicted while its request waited in vLLM's queue")
             admission = {

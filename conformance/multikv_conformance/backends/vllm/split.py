@@ -14,9 +14,10 @@ def prefill_stop(engine: Engine, request: Any, start: int, end: int) -> int:
     prefill_end, grid = max(request.num_prompt_tokens, request.num_tokens - 1), engine.split_grid
     if start >= prefill_end:
         return end
-    stops = [request.shared_prefix_boundary // grid * grid]
-    if end < prefill_end:
-        stops.append(end // grid * grid)
+    if end < prefill_end and end // grid * grid > start:
+        end = end // grid * grid
+    junction = request.shared_prefix_boundary  # where other requests are known to part
+    stops = [junction // grid * grid] if junction < end else []
     reusable = last_boundary(prefill_end, engine.hit_grid)
     if end < prefill_end or not engine.checkpoint(start, end, reusable, grid):
         last_block = last_boundary(request.num_tokens, grid)
