@@ -1,5 +1,7 @@
 """Real vLLM as a backend: its planner and its `KVCacheManager`, on a CPU. See docs/vllm.md."""
 
+from functools import partial
+
 from multikv_conformance.backends.vllm.allocate import VllmAllocator
 from multikv_conformance.backends.vllm.known import recognising
 from multikv_conformance.backends.vllm.plan import probe_settings, vllm_plan
@@ -26,7 +28,7 @@ class VllmBackend:
     def plan(self, topology: Topology, options: Options) -> Plan:
         if self.strict:
             return vllm_plan(self._vllm, topology, options)
-        return recognising(lambda: vllm_plan(self._vllm, topology, options), topology, options)
+        return recognising(partial(vllm_plan, self._vllm), topology, options)
 
     def allocator(self, plan: Plan, options: Options) -> VllmAllocator:
         return VllmAllocator(self._vllm, plan, options, strict=self.strict)

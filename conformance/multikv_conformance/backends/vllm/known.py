@@ -7,6 +7,7 @@ other input is a new failure.
 import traceback
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from multikv_conformance.backends.candidate import REFERENCE
@@ -24,6 +25,8 @@ from multikv_contract import (
 )
 from multikv_reference.sizes import buckets, content_bytes, page_bytes, retention
 from multikv_reference.tables import first_seen
+
+Planner = Callable[[Topology, Options], Plan]
 
 REPRODUCERS = Path(__file__).parent / "reproducers"
 KINDS = {
@@ -49,17 +52,17 @@ class KnownFailure(Unsupported):
         return f"vLLM's known failure {self.kind}: {KINDS[self.kind]}"
 
 
-def recognising(planner: Callable[[], Plan], topology: Topology, options: Options) -> Plan:
+def recognising(planner: Planner, topology: Topology, options: Options) -> Plan:
     """The planner's answer, unless it goes wrong in a known way."""
     try:
-        answer = _answer(planner)
+        answer = _answer(planner, topology, options)
     except (AssertionError, StopIteration) as error:
         if kind := _kind_of_stop(error, topology):
             raise KnownFailure(kind) from error
         raise
     if _promotes_below_a_row(answer, topology, options):
         raise KnownFailure("page-without-row")
-    if _ignores_page_bytes(answer, topology, options):
+    if _ignores_page_bytes(planner, answer, topology, options):
         raise KnownFailure("page-align-wins")
     if isinstance(answer, PlanRefused):
         raise answer
@@ -80,9 +83,9 @@ def check_drafts(group: Group, options: Options, drafts: int) -> None:
         raise KnownFailure("drafts-outrun-state")
 
 
-def _answer(planner: Callable[[], Plan]) -> Plan | PlanRefused:
+def _answer(planner: Planner, topology: Topology, options: Options) -> Plan | PlanRefused:
     try:
-        return planner()
+        return planner(topology, options)
     except PlanRefused as refusal:
         return refusal
 
@@ -94,23 +97,28 @@ def _promotes_below_a_row(answer: Plan | PlanRefused, topology: Topology, option
         group.block_tokens >= rows.get(name, 1) for group in answer.groups for name in group.caches
     ):
         return False
-    ours = _answer(lambda: REFERENCE.plan(topology, options))
+    ours = _answer(REFERENCE.plan, topology, options)
     return not isinstance(answer, IncompatiblePages) and "holds no row" in str(ours)
 
 
-def _ignores_page_bytes(answer: Plan | PlanRefused, topology: Topology, options: Options) -> bool:
-    """Whether the answer is wrong, and is right for aligned latents without their `page_bytes`."""
+def _ignores_page_bytes(
+    planner: Planner, answer: Plan | PlanRefused, topology: Topology, options: Options
+) -> bool:
+    """Whether the answer is wrong, and comes right once no latent has both kinds of padding."""
     caches = tuple(
-        replace(cache, page_bytes=None)
-        if isinstance(cache, LatentCache) and content_bytes(cache) % cache.page_align
+        replace(cache, page_align=1)
+        if isinstance(cache, LatentCache) and cache.page_bytes
         else cache
         for cache in topology.caches
     )
-    if caches == topology.caches:
+    if caches == topology.caches or _is_right(answer, topology, options):
         return False
-    right = _answer(lambda: REFERENCE.plan(topology, options))
-    explained = _answer(lambda: REFERENCE.plan(replace(topology, caches=caches), options))
-    return plan_answer(right) != plan_answer(answer) == plan_answer(explained)
+    plain = replace(topology, caches=caches)
+    return _is_right(_answer(partial(recognising, planner), plain, options), plain, options)
+
+
+def _is_right(answer: Plan | PlanRefused, topology: Topology, options: Options) -> bool:
+    return plan_answer(answer) == plan_answer(_answer(REFERENCE.plan, topology, options))
 
 
 def _kind_of_stop(error: Exception, topology: Topology) -> str | None:
@@ -128,5 +136,8 @@ def _kind_of_stop(error: Exception, topology: Topology) -> str | None:
         return "lost-caches" if any(len(set(c)) > 1 for c in columns) else None
     if "unify_kv_cache_spec_page_size" in stack[-2:]:
         paged = (cache for cache in topology.caches if not isinstance(cache, StateCache))
-        return "padded-page-grown" if any(page_bytes(c) > content_bytes(c) for c in paged) else None
+        padded = any(
+            cache.page_bytes or page_bytes(cache) > content_bytes(cache) for cache in paged
+        )
+        return "padded-page-grown" if padded else None
     return None
