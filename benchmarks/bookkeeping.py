@@ -1,4 +1,4 @@
-"""The planner and the allocator beside vLLM's, and the index beside itself at ten times the size."""
+"""The planner and the allocator beside vLLM's, and the index beside one a tenth its size."""
 
 from collections.abc import Iterator
 from dataclasses import replace

@@ -71,14 +71,18 @@ def decode_lines(backend: Backend, model: Attention, name: Dtype, size: int) -> 
     require_close(work, ours(), sdpa().flatten(1, 2), 1e-4 if wide == torch.float32 else 2e-2)
     if device == "cpu":
         target = {"float32": Target(0.6), "bfloat16": Target(0.35)}.get(name)
-        words = scene.memory.view(torch.int64)
-        plain = Peer("one read", words.sum, target and Target(1.5))
+        floors = [Peer("one read", scene.memory.view(torch.int64).sum, target and Target(1.5))]
+        if size == _sizes(device)[0]:
+            from benchmarks.peak import multiply_adds
+
+            count = 2 * requests * length * model.query_heads * model.key_dim
+            floors.append(Peer("arithmetic", multiply_adds(count), None))
     else:
         # A copy moves every byte twice, so 80% of its bandwidth is 1 / 1.6 of its time.
         target, spare = Target(1), torch.empty_like(scene.memory)
-        plain = Peer("copy", on_device(lambda: spare.copy_(scene.memory), device), Target(0.625))
+        floors = [Peer("copy", on_device(lambda: spare.copy_(scene.memory), device), Target(0.625))]
     peer = Peer("SDPA", on_device(sdpa, device), target)
-    return race(work, on_device(ours, device), peer, plain, clock=device_time)
+    return race(work, on_device(ours, device), peer, *floors, clock=device_time)
 
 
 def rows(backend: Backend) -> Iterator[Line]:
@@ -89,7 +93,7 @@ def rows(backend: Backend) -> Iterator[Line]:
 
 
 def row_lines(backend: Backend, model: Attention, name: Dtype, size: int) -> list[Line]:
-    """Rows come and go as float32. The peer copies that many bytes, into new memory for a gather."""
+    """Rows come and go as float32. The peer copies as many bytes; to new memory, for a gather."""
     dtype, device = getattr(torch, name), backend.device
     requests, length = _shape(model, torch.float32, size, device)
     scene = Scene(backend, model.cache(name), requests, length + 1)

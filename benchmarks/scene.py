@@ -107,9 +107,9 @@ def on_device(work: Work, device: str) -> Work:
 
 
 def device_time(work: Work) -> float:
-    if not torch.cuda.is_initialized():
+    if not torch.cuda.is_available():
         return wall_time(work)
-    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))  # type: ignore[no-untyped-call]
     work()  # keeps the GPU busy, so that the time to launch the next is not counted
     start.record()
     work()

@@ -33,6 +33,8 @@ def test_attend_reads_every_dtype(backend, dtype, dim):
         (latent(), 64, None),
         (latent(dim=80, dtype="bfloat16"), 5, 64),
         (latent(dim=80), 5, 7),
+        (latent(dim=200), 2, 130),
+        (kv(heads=1, key_dim=192, value_dim=128), 2, None),
         (latent(tokens_per_row=4), 3, 17),
         (latent(tokens_per_row=4, keep="window", span=3), 3, None),
         (latent(tokens_per_row=2, keep="chunk", span=7), 3, None),

@@ -1,6 +1,6 @@
 """The token mixers of real models, as caches and the store calls that one step makes on them.
 
-They stand in for whole models wherever only the shapes matter: compiling, and timing.
+They stand in for whole models where only the shapes matter, as in compiling.
 """
 
 from collections.abc import Callable
@@ -226,11 +226,11 @@ def deepseek(
     return Layer(name, _model_dtype(dtype), caches, mix)
 
 
-def dense_latent(name: str, queries: torch.dtype = torch.bfloat16) -> Layer:
+def dense_latent(name: str, dtype: Dtype, queries: torch.dtype) -> Layer:
     def mix(calls: Calls) -> None:
         calls.store.attend(calls.new(128, 576), [calls.write("latent", 576)], 1.0, value_dim=512)
 
-    return Layer(name, queries, (_latent("latent", 576, "bfloat16", 64),), mix)
+    return Layer(name, queries, (_latent("latent", 576, dtype, 64),), mix)
 
 
 LAYERS = (
@@ -240,8 +240,9 @@ LAYERS = (
     glm("GLM-5.3-Flash", "bfloat16", 64, heads=64, dim=512, index=128, k=512, state=(64, 128)),
     qwen("Qwen3.8-Flash-Next", "bfloat16", 16, 24, 256, (4, 128), k=512, state=(10240, 48, 128)),
     deepseek("DeepSeek-V4-Flash", "float8_e4m3fn", 64, 64, 512, (64, 128), k=512, heavy=128),
-    dense_latent("DeepSeek-V3"),
-    dense_latent("DeepSeek-V3, float32 queries", torch.float32),
+    dense_latent("DeepSeek-V3", "bfloat16", torch.bfloat16),
+    dense_latent("DeepSeek-V3, float32 queries", "bfloat16", torch.float32),
+    dense_latent("DeepSeek-V3, float32", "float32", torch.float32),
     llama("Llama-3.1-8B", "bfloat16"),
     llama("Llama-3.1-8B, float32", "float32"),
     llama("Llama-3.1-8B, float16", "float16"),

@@ -2,7 +2,7 @@
 
 A *kernel* takes a record of arguments, its worker's number and the number of workers. A *routine*
 takes integers, and kernels call it by address: that is how one compiled kernel serves every dtype.
-Nothing is compiled before its first use. Routines take milliseconds, so only kernels are kept.
+Nothing is compiled before its first use. Routines are small, so only kernels are kept.
 """
 
 # numba's type stubs are incomplete.
@@ -66,6 +66,8 @@ _compiled: list[object] = []
 
 def _compile(function: Callable[..., None], *arguments: object) -> int:
     with _caching() as cached:
+        # The folder's name does not cover a kernel from another package.
+        cached &= function.__module__.startswith(__package__)
         code = numba.cfunc(types.void(*arguments), cache=cached, **_OPTIONS)(function)
     _compiled.append(code)
     return int(code.address)

@@ -50,6 +50,7 @@ def attend(
     VALUES: tl.constexpr,
 ) -> None:
     """A key is a front and a back, each a power of two. A latent's front is also its value.
+    Any more of a key, which only a wide float32 one has, is taken front by front.
 
     sums [parts, tokens, query heads, VALUE_DIM]; norms [parts, tokens, query heads, 2], which are
     the peak score and the sum of the weights.
@@ -106,6 +107,12 @@ def attend(
         keys = operand(tl.load(found + front, mask=live & (front < KEY_DIM), other=0), FP8, DOT)
         scores = tl.full((ROWS, QUERIES), 0.0, tl.float32)
         scores = product(keys, tl.trans(query_front), scores, QUERY_TERMS)
+        if FRONT + BACK < KEY_DIM:
+            for skipped in range(FRONT + BACK, KEY_DIM, FRONT):
+                more = skipped + front < KEY_DIM
+                piece = tl.load(found + skipped + front, mask=live & more, other=0)
+                asked = tl.load(starts + skipped + front, mask=asks[:, None] & more, other=0.0)
+                scores = product(operand(piece, FP8, DOT), tl.trans(asked), scores, QUERY_TERMS)
         if BACK:
             rest = operand(tl.load(found + back, mask=live & (back < KEY_DIM), other=0), FP8, DOT)
             scores = product(rest, tl.trans(query_back), scores, QUERY_TERMS)
@@ -113,10 +120,11 @@ def attend(
         new_peak = tl.maximum(peak, tl.max(scores, axis=0))
         fade, weights = tl.exp(peak - new_peak), tl.exp(scores - new_peak[None, :])
         peak, total = new_peak, total * fade + tl.sum(weights, axis=0)
-        if LATENT:
+        if LATENT and VALUES == FRONT:
             values = keys
         else:
-            stored = tl.load(found + KEY_DIM + value, mask=live & (value < VALUE_DIM), other=0)
+            found += 0 if LATENT else KEY_DIM
+            stored = tl.load(found + value, mask=live & (value < VALUE_DIM), other=0)
             values = operand(stored, FP8, DOT)
         mixed = product(tl.trans(values), weights, mixed * fade[None, :], WEIGHT_TERMS)
 

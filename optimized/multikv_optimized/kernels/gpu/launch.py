@@ -70,9 +70,10 @@ class TritonKernels:
             table, unit = table // 16, 4
             memory = memory[: len(memory) // 4 * 4].view(torch.int32)
         words = 2 * tiles.NUMBERS
+        each = ceil_div(int(table[:, 2].max()) * unit, words)
         rows.copy(
-            len(moves),
-            ceil_div(int(table[:, 2].max()) * unit, words),
+            len(moves) * each,
+            tiles=each,
             memory=memory,
             moves=upload(table, memory.device),
             UNIT=unit,

@@ -13,12 +13,14 @@ def _in_row(column: tl.tensor, HEAD_WIDTH: tl.constexpr, HEAD_STRIDE: tl.constex
     return column
 
 
-@kernel(writes="memory")
-def copy(memory: tl.tensor, moves: tl.tensor, UNIT: tl.constexpr, WORDS: tl.constexpr) -> None:
+@kernel(writes="memory", varying="tiles")
+def copy(
+    memory: tl.tensor, moves: tl.tensor, tiles: tl.tensor, UNIT: tl.constexpr, WORDS: tl.constexpr
+) -> None:
     """A move is a source, a target and a size, each counted in units of UNIT words."""
-    move = moves + 3 * tl.program_id(0)
+    move = moves + 3 * (tl.program_id(0) // tiles)
     source, target, size = tl.load(move) * UNIT, tl.load(move + 1) * UNIT, tl.load(move + 2) * UNIT
-    word = tl.program_id(1).to(tl.int64) * WORDS + tl.arange(0, WORDS)
+    word = (tl.program_id(0) % tiles).to(tl.int64) * WORDS + tl.arange(0, WORDS)
     words = tl.load(memory + source + word, mask=word < size)
     tl.store(memory + target + word, words, mask=word < size)
 

@@ -70,6 +70,9 @@ def attention(
     if cache.value_dim is None:
         values = front
     widest = max(front, values)
+    back = _side(cache.key_dim - front) if cache.key_dim > front else 0
+    if dot == tl.float32 and cache.key_dim > 128:
+        front, back = 64, 0  # without tensor cores, each thread holds a whole side of a product
     most = _clamp((32768 if native else 2048) // widest, 16, 64)
     group_tile = min(power_of_two(group), most)
     count = max(group_tile, 16) if one_token else most
@@ -84,7 +87,7 @@ def attention(
         "GROUP_TILE": group_tile,
         "ROWS": rows,
         "FRONT": front,
-        "BACK": _side(cache.key_dim - front) if cache.key_dim > front else 0,
+        "BACK": back,
         "VALUES": values,
         "num_warps": 4 if native and count * widest <= 4096 else 8,
         "num_stages": _stages(dot, 1 + selects),
