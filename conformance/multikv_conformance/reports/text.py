@@ -51,9 +51,14 @@ def remarks(run: Run) -> list[str]:
         if result.status == "fixed":
             lines.append(f"{result.backend}: {result.case} is a known failure, but passes now")
     for backend in run.backends:
-        counts = (key for r in run.results if r.backend == backend for key in r.counts)
-        notes = [key for key in dict.fromkeys(counts) if key.startswith("note: ")]
-        lines += [f"{backend}: {note}" for note in listed(notes)]
+        counts = sum(
+            (Counter(r.counts) for r in run.results if r.backend == backend), Counter[str]()
+        )
+        skips = [
+            f"{n} generated cases {k}" for k, n in counts.most_common() if k.startswith("skipped: ")
+        ]
+        notes = [key for key in counts if key.startswith("note: ")]
+        lines += [f"{backend}: {line}" for line in (*listed(skips), *listed(notes))]
     return [printable(line) for line in (*lines, *run.notes)]
 
 
@@ -63,6 +68,7 @@ def facts(run: Run) -> str:
 
 def verdict(run: Run) -> str:
     totals = run.totals
-    passed, skipped = totals["passed"] + totals["fixed"], totals["skipped"] + totals["known"]
-    line = f"{passed} passed, {totals['failed']} failed, {skipped} skipped in {run.seconds:.1f} s"
+    line = f"{totals['passed'] + totals['fixed']} passed, {totals['failed']} failed"
+    line += f" and {totals['known']} known to fail" if totals["known"] else ""
+    line += f", {totals['skipped']} skipped in {run.seconds:.1f} s"
     return f"{line}: nothing was checked, which is a failure" if run.checked_nothing else line
