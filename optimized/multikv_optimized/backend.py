@@ -66,6 +66,8 @@ class OptimizedBackend:
 
     def store(self, topology: Topology, plan: Plan, index: Index, memory: "Tensor") -> Store:
         kernels = self._kernels()
+        if memory.device.type != self.device:
+            raise BadInput(f"is on {memory.device}, and must be on {self.device}", "memory")
         from multikv_optimized.store import PoolStore
 
         return PoolStore(topology, plan, index, memory, kernels)

@@ -2,9 +2,9 @@
 
 import pytest
 import torch
-from twins import PAGE_DTYPES, Twins, agree, kv, latent
+from twins import PAGE_DTYPES, Twins, agree, kv, latent, moved
 
-from multikv_contract import Pooled, Reading
+from multikv_contract import Pooled, Reading, Selection
 
 LONG = ({"a": 560, "b": 3}, {"a": 1, "b": 1})
 
@@ -79,6 +79,21 @@ def test_one_softmax_spans_a_window_and_a_selection(backend):
         twins.call("attend", torch.randn(tokens, 4, 24), readings, 0.2, torch.randn(4))
 
 
+def test_a_selection_cannot_reach_past_what_a_token_sees(backend):
+    twins = Twins(backend, latent())
+    twins.begin({"a": 3})
+    twins.fill("latent")
+    slot, queries = twins.slot("latent"), torch.randn(3, 2, 24)
+
+    def reading(rows, counts):
+        return [Reading(slot, Selection(torch.tensor(rows).int(), torch.tensor(counts).int()))]
+
+    wild = reading([[0, 0], [-7, 1], [2, 10**9]], [-99, 2, 99])
+    with twins.checked([("latent", twins.step.tables[0][0])], []):
+        found = twins.store.attend(*moved([queries, wild], twins.device), 1)
+    agree(found, twins.reference.attend(queries, reading([[0], [1], [2]], [0, 1, 1]), 1), 2e-5)
+
+
 def test_a_sharp_softmax_gives_exactly_one_row(backend):
     twins = Twins(backend, latent(dim=2))
     for tokens in twins.steps():
@@ -120,5 +135,5 @@ def test_select_lets_the_lower_row_win_a_tie(backend, cache, heads, dim, k):
 def test_select_among_pooled_keys(backend):
     twins = Twins(backend, latent())
     for tokens in twins.steps(({"b": 1}, {"a": 21, "b": 1}, {"b": 30, "a": 1})):
-        keys = Pooled(torch.randn(sum(end // 3 for end in twins.step.ends), 20), 3)
+        keys = Pooled(torch.randn(sum(end // 3 for end in twins.step.ends), 20).requires_grad_(), 3)
         twins.call("select", keys, torch.randn(tokens, 32, 17), torch.randn(tokens, 32), 4)

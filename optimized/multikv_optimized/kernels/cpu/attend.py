@@ -153,7 +153,7 @@ def attend(record: Any, worker: int, workers: int) -> None:
 
         begin, end = a.visible[2 * token] + 0, a.visible[2 * last + 1] + 0
         if a.selected_width >= 0:
-            begin, end = 0, min(a.selected_counts[token], a.selected_width)
+            begin, end = 0, min(max(a.selected_counts[token], 0), a.selected_width)
         share = round_up((end - begin + a.splits - 1) // a.splits, ROW_UNIT)
         begin += split * share
         end = min(end, begin + share)

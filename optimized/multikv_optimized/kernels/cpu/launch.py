@@ -50,8 +50,6 @@ class NumbaKernels:
     """The `Kernels` of a CPU."""
 
     def __init__(self, memory: Tensor) -> None:
-        if not memory.is_cpu:
-            raise BadInput(f"is on {memory.device}, and the numba path needs the CPU", "memory")
         self._memory = memory
         self._room = torch.empty(0, dtype=torch.uint8, device="cpu")
 

@@ -81,7 +81,8 @@ def attend(
     newest = tl.load(visible + 2 * (first_token + tile_tokens) - 1)
     if SELECTS:
         selected += first_token.to(tl.int64) * selected_width
-        begin, end = 0, tl.minimum(tl.load(selected_counts + first_token), selected_width)
+        listed = tl.load(selected_counts + first_token)
+        begin, end = 0, tl.minimum(tl.maximum(listed, 0), selected_width)
     else:
         begin, end = oldest, newest
         lows = tl.load(visible + 2 * token, mask=asks, other=0)[None, :]
