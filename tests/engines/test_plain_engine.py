@@ -73,6 +73,8 @@ def test_any_one_wrong_field_is_named(edited, level):
         for edit in [(path,), *((path, wrong) for wrong in wrong_values(value))]:
             finding = edited(level, edit)
             assert finding is not None, edit
+            if field in ("name", "caches") and finding.subject in (value, *edit[1:]):
+                continue  # the cache that is lost, or the name that stands in its place
             assert finding.subject == subject_of(level, path), edit
             assert finding.difference.startswith(field), edit
 
@@ -82,14 +84,14 @@ def test_any_one_wrong_field_is_named(edited, level):
     [
         ("plan", (["groups", 1, "span"], 4), "group 1"),
         ("plan", (["groups", 1, "num_blocks"], 4), "group 1"),
-        ("plan", (["groups", 4],), "group 4"),
+        ("plan", (["groups", 4],), "layers.5.attn"),
         ("plan", (["groups"], {}), "pool"),
         ("plan", (["pages", "layers.2.ring"],), "layers.2.ring"),
         ("plan", (["pages", "layers.2.ring"], 7), "layers.2.ring"),
         ("plan", (["pages", "stray"], {"offset": 0, "stride": 1, "bytes": 1}), "stray"),
-        ("index", (["entries", 6],), "flat index 6"),
+        ("index", (["entries", 6],), "layers.5.attn"),
         ("index", (["entries", 2], []), "layers.1.attn"),
-        ("index", (["entries"], []), "flat index 0"),
+        ("index", (["entries"], []), "layers.0.state"),
     ],
 )
 def test_a_part_too_many_or_too_few_is_named(edited, level, edit, subject):

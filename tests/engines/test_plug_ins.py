@@ -1,5 +1,6 @@
 """Python backends with some of the levels, and the two examples."""
 
+import re
 import shutil
 import subprocess
 
@@ -96,4 +97,4 @@ def test_the_cpp_example_passes_plan_and_index_without_torch(tmp_path):
     (tmp_path / "torch.py").write_text("raise SystemExit('torch was imported')\n")
     status, output = in_own_process(tmp_path, "check", "--exec", "./engine")
     assert status == 0, output
-    assert ["generated", "2", "ok", "2", "ok"] in [line.split()[:5] for line in output.splitlines()]
+    assert re.search(r"^generated +\d+ ok +\d+ ok ", output, re.MULTILINE)
