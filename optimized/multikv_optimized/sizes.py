@@ -39,7 +39,7 @@ def _fields_but(*skipped: str) -> dict[str, Callable[[Cache], Hashable]]:
 
 
 _FORM_OF = _fields_but("name", "layer")
-_SHAPE_OF = _fields_but("name", "layer", "draft", "keep", "span")
+_SHAPE_OF = _fields_but("name", "layer", "draft")  # a group's caches agree on keep and span
 
 
 class Form:

@@ -12,6 +12,7 @@ from typing import Any
 from hypothesis import strategies as st
 
 from multikv_conformance.backends.candidate import REFERENCE
+from multikv_conformance.cases.buckets import bucketed_caches
 from multikv_conformance.judges.measures import memory_for, pools_of, without_memory_limit
 from multikv_contract import (
     Cache,
@@ -29,6 +30,7 @@ from multikv_reference.sizes import buckets, content_bytes, page_bytes, row_byte
 
 RANDOMS = st.builds(Random, st.integers(0, 2**32))
 _DTYPES = ("float32", "bfloat16", "bfloat16", "float16", "float8_e4m3fn", "float8_e5m2", "uint8")
+_RULES = {"vllm": 4, "optimal": 2}  # how much more there is to get wrong in a plan
 _INTEGERS = ("int8", "int32", "int64")
 _PATTERNS = ("1", "1", "10", "01", "1110", "0001", "110", "100000000000", "011111111111")
 
@@ -57,7 +59,7 @@ def _role(random: Random, block_tokens: int, dtypes: Sequence[str]) -> Cache:
             "dtype": random.choice(dtypes),
             "keep": keep,
             "span": _one_of(random, 8, 8, 12, 5, 1, 32) if keep in ("window", "chunk") else None,
-            "tokens_per_row": _one_of(random, 1, 1, 1, 2, shared["block_tokens"]),
+            "tokens_per_row": min(_one_of(random, 1, 1, 1, 2, 16), shared["block_tokens"]),
         }
         dim = _one_of(random, 8, 16, 24)
         if kind == "kv":
@@ -90,9 +92,9 @@ def _variant(random: Random, role: Cache) -> Cache:
     )
 
 
-def _topology(random: Random, most_caches: int, dtypes: Sequence[str]) -> Topology:
-    """Layers that repeat a few roles in patterns, as real models do, published in any order."""
-    block_tokens = _one_of(random, 4, 4, 8, 2, 6)
+def _layered_caches(random: Random, most_caches: int, dtypes: Sequence[str]) -> list[Cache]:
+    """Layers that repeat a few roles in patterns, as real models do."""
+    block_tokens = _one_of(random, 4, 4, 8, 2, 6, 1)
     roles = [_role(random, block_tokens, dtypes)]
     for _ in range(_one_of(random, 0, 1, 1, 2, 2, 3, 4)):
         new = _role(random, block_tokens, dtypes)
@@ -102,13 +104,17 @@ def _topology(random: Random, most_caches: int, dtypes: Sequence[str]) -> Topolo
     layers = _one_of(random, 4, 2, 1, 3, 6, 9, 12)
     draft = _one_of(random, None, None, layers - 1)
     draft_role = _one_of(random, None, None, None, len(roles) - 1)
-    caches = [
+    return [
         replace(role, name=f"layers.{layer}.{'abcde'[n]}", layer=layer, draft=is_draft)
         for layer in range(layers)
         for n, (role, pattern) in enumerate(zip(roles, patterns, strict=True))
         for is_draft in [layer == draft or n == draft_role]
         if pattern[layer % len(pattern)] == "1"
     ][:most_caches] or [replace(roles[0], name="layers.0.a")]
+
+
+def _topology(random: Random, caches: list[Cache]) -> Topology:
+    """The caches, published in any order."""
     groups = []
     for bucket in buckets(random.sample(caches, len(caches))):
         cut = random.randrange(len(bucket))
@@ -124,10 +130,13 @@ def _topology(random: Random, most_caches: int, dtypes: Sequence[str]) -> Topolo
 
 
 def _case(random: Random, policies: Sequence[str], layouts: Sequence[str], runs: bool) -> Case:
-    # The policy `vllm` has the most rules.
-    policy = _one_of(random, *policies, *(name for name in policies if name == "vllm"))
+    policy = random.choices(policies, [1 if runs else _RULES.get(p, 1) for p in policies])[0]
     most_caches = 5 if runs else _one_of(random, 5, 6, 30) if policy == "optimal" else 60
-    topology = _topology(random, most_caches, _DTYPES if runs else _DTYPES + _INTEGERS)
+    if runs or policy == "published" or random.random() < 0.3:
+        caches = _layered_caches(random, most_caches, _DTYPES if runs else _DTYPES + _INTEGERS)
+    else:
+        caches = bucketed_caches(random, few=policy == "optimal" and random.random() < 0.8)
+    topology = _topology(random, caches)
     options = Options(
         policy=policy,
         layout=_one_of(random, *layouts, layouts[0]),
@@ -138,7 +147,9 @@ def _case(random: Random, policies: Sequence[str], layouts: Sequence[str], runs:
         draft_tokens=_one_of(random, 2, 0, 3),
         checkpoint_blocks=_one_of(random, 0, 1, 2),
         hybrid=_one_of(random, *[True] * 5, False),
-        max_groups=_one_of(random, None, None, 2, 3, 4, 8) if policy == "optimal" else None,
+        max_groups=_one_of(random, None, None, 1, 2, 2, 3, 3, 4, 8)
+        if policy == "optimal"
+        else None,
     )
     try:
         plan = REFERENCE.plan(topology, without_memory_limit(options))

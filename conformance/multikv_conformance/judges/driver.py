@@ -1,7 +1,9 @@
 """Feeding events to an allocator, and stating what each gave."""
 
 from dataclasses import dataclass
+from functools import cache
 
+from multikv_conformance.judges.finding import mismatch
 from multikv_conformance.judges.ledger import History, record
 from multikv_contract import (
     Admit,
@@ -67,6 +69,7 @@ class Driver:
             outcome["error"] = refusal.code
         else:
             if isinstance(result, Step):
+                _check_step(event, result)
                 outcome, step = step_outcome(result), result
             elif result is not None:
                 outcome["hit"] = result
@@ -81,6 +84,24 @@ class Driver:
         answer = self.ask(event)
         self.record(answer)
         return answer
+
+
+def _check_step(event: Event, step: Step) -> None:
+    """What an outcome leaves out. A slot in a narrower type overflows only in a large pool."""
+    assert isinstance(event, Batch)
+    ends = [start + len(c.tokens) for start, c in zip(step.starts, event.chunks, strict=False)]
+    if list(step.ends) != ends:
+        rule = "A chunk ends after its last token, drafts included."
+        raise mismatch("allocate", "a step", "ends", ends, list(step.ends), rule)
+    for field, arrays, dtype in (("tables", step.tables, "int32"), ("slots", step.slots, "int64")):
+        for found in {_dtype_name(array.dtype) for array in arrays} - {dtype}:
+            rule = "Tables are int32, and slot mappings int64."
+            raise mismatch("allocate", "a step", f"dtype of {field}", dtype, found, rule)
+
+
+@cache
+def _dtype_name(dtype: object) -> str:
+    return str(dtype).removeprefix("torch.")
 
 
 def step_outcome(step: Step) -> Outcome:

@@ -35,7 +35,7 @@ _INTERPRETED = {
 }
 # Level: checks, examples in each, and moves in each example.
 _GENERATED: dict[Level, tuple[int, int, int]] = {
-    "plan": (6, 100, 0),
+    "plan": (8, 100, 0),
     "index": (2, 40, 0),
     "allocate": (3, 16, 25),
     "store": (2, 8, 6),

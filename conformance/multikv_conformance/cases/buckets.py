@@ -1,0 +1,51 @@
+"""Caches for the packing rules alone: buckets of chosen lengths, with pages of a few bytes.
+
+Sizes this small often tie, divide one another or differ by one, which is where the rules branch.
+"""
+
+from dataclasses import replace
+from random import Random
+from typing import Any
+
+from multikv_contract import Cache, KvCache, LatentCache, StateCache, StateTensor
+from multikv_reference.sizes import content_bytes
+
+_KEEPS = ("all", "all", "window", "window", "window", "chunk", "ring", "state")
+
+
+def bucketed_caches(random: Random, *, few: bool) -> list[Cache]:
+    """With `few`, at most six caches, each with a page size of its own, as for bin packing."""
+    block_tokens, caches = random.choice((1, 2, 4)), list[Cache]()
+    keeps = random.choice((_KEEPS, _KEEPS, _KEEPS[:5], _KEEPS[:6]))
+    kinds = random.choice((("kv",), ("latent",), ("kv", "latent")))
+    for bucket in range(random.choice((1, 1, 2, 2, 3) if few else (2, 2, 3, 3, 4, 5))):
+        keep = random.choice(keeps if bucket else ("all", "all", *keeps))
+        shared = {
+            "block_tokens": block_tokens if keep == "all" else random.choice((1, 2, 4)),
+            "draft": random.random() < (0.3 if keep == "window" else 0.1),
+        }
+        span = random.choice((3, 8, 9)) if keep in ("window", "chunk") else None
+        length = 1 if few else random.randint(1, 9)
+        for _ in range(random.randint(1, 6) if few else random.choice((1, 1, 1, 2, 2, 3))):
+            column = _cache(random, random.choice(kinds), keep, span, shared)
+            for layer in range(length + (random.random() < 0.1)):
+                caches.append(replace(column, name=f"layers.{layer}.{len(caches)}", layer=layer))
+    if random.random() < 0.5:
+        caches.sort(key=lambda cache: cache.layer)
+    return caches[:6] if few else caches
+
+
+def _cache(random: Random, kind: str, keep: Any, span: int | None, shared: dict[str, Any]) -> Cache:
+    size, fields = random.randint(1, 7), shared | {"name": "column", "layer": 0}
+    if keep == "state":
+        return StateCache(tensors=(StateTensor(shape=(3 * size,), dtype="uint8"),), **fields)
+    run = min(random.choice((1, 1, 1, 2, 3)), shared["block_tokens"])
+    fields |= {"dtype": "uint8", "keep": keep, "span": span, "tokens_per_row": run}
+    cache: Cache
+    if kind == "kv":
+        cache = KvCache(heads=1, key_dim=size, value_dim=random.choice((1, size)), **fields)
+    else:
+        cache = LatentCache(dim=size, page_align=random.choice((1, 1, 4, 8)), **fields)
+    if random.random() < 0.15:
+        cache = replace(cache, page_bytes=content_bytes(cache) + random.randint(0, 9))
+    return cache
