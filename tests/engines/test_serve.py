@@ -21,6 +21,7 @@ from multikv_conformance.backends.protocol.server import Server
 from multikv_conformance.cases.explore import Exploration
 from multikv_conformance.cases.named import Named
 from multikv_conformance.cases.topologies import AWKWARD, FAR_APART
+from multikv_conformance.faults import faulty_backend
 from multikv_conformance.judges.finding import Mismatch
 from multikv_conformance.judges.replay import steps
 from multikv_contract import LEVELS, FlatIndex
@@ -124,6 +125,11 @@ def test_both_sides_see_the_same_pool(served, device):
     store.write(slot, torch.zeros(len(stepped.step.slots[0]), 8))
     assert memory.unique().tolist() == [0, 7, 255]
     assert memory.equal(backend.memory)
+
+
+def test_misplaced_rows_are_seen_in_the_engines_pool(served):
+    found = finding(short("glm-miniature"), served(faulty_backend("F22")), "store")
+    assert found.difference.startswith("address of row")
 
 
 def test_a_truncated_pool_is_a_failure(served):

@@ -84,6 +84,13 @@ def test_a_hang_fails_one_check_of_the_suite(tmp_path, monkeypatch):
     assert not survivors(tmp_path)
 
 
+def test_a_crash_is_no_known_failure(tmp_path):
+    (tmp_path / "known").write_text("*")
+    engine = script("unruly_engine.py", "exit", "plan", tmp_path)
+    status, output = in_own_process(tmp_path, "check", "--exec", engine, "--known", "known")
+    assert (status, "0 passed, 1 failed" in output) == (1, True)
+
+
 def test_an_engine_that_skips_everything_fails(tmp_path):
     engine = script("unruly_engine.py", "none", "never", tmp_path)
     status, output = in_own_process(tmp_path, "check", "--exec", engine, "--case", "*-miniature")

@@ -90,6 +90,11 @@ class Candidate:
     def own_block_ids(self) -> bool:
         return getattr(self.backend.part, "block_ids", None) == "own"
 
+    @property
+    def stopped(self) -> bool:
+        """Whether its process has ended, so that every further check is a skip."""
+        return bool(getattr(self.backend.part, "stopped", False))
+
     def require(self, options: Options) -> None:
         """A backend is asked only about the policies and layouts that it declares."""
         if options.policy not in self.policies:

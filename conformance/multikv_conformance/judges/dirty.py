@@ -26,9 +26,9 @@ class DirtyStore:
         open_store: Callable[[Topology, Plan, Index, Tensor], Store] | None = None,
     ) -> None:
         self._plan = plan
-        self._memory = new_pool(options.memory_bytes, _NAN, backend.device)
+        self.memory = new_pool(options.memory_bytes, _NAN, backend.device)
         self.index = backend.index(topology, plan)
-        self.store = (open_store or backend.store)(topology, plan, self.index, self._memory)
+        self.store = (open_store or backend.store)(topology, plan, self.index, self.memory)
 
     def begin(self, stepped: Stepped) -> None:
         self.store.begin(stepped.step)
@@ -36,4 +36,4 @@ class DirtyStore:
             for name in self._plan.groups[group].caches if block % 2 else ():
                 page = self._plan.pages[name]
                 start = page.offset + block * page.stride
-                self._memory[start : start + page.bytes] = _NAN
+                self.memory[start : start + page.bytes] = _NAN

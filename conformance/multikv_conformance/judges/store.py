@@ -14,7 +14,6 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from multikv_conformance.backends.protocol.store import EngineStore
 from multikv_conformance.judges.allocate import Stepped
 from multikv_conformance.judges.dirty import DirtyStore
 from multikv_conformance.judges.finding import mismatch
@@ -22,7 +21,6 @@ from multikv_conformance.judges.placement import Placement
 from multikv_conformance.judges.tags import Ints, key_dim, number_bits, tag_numbers, tagged_rows
 from multikv_contract import (
     Backend,
-    Index,
     KvCache,
     Options,
     PagedCache,
@@ -30,7 +28,6 @@ from multikv_contract import (
     Pooling,
     Reading,
     StateCache,
-    Store,
     Topology,
 )
 from multikv_reference.sizes import heads
@@ -60,15 +57,8 @@ class TaggedReads:
     """Runs steps on a backend's store."""
 
     def __init__(self, backend: Backend, topology: Topology, options: Options, plan: Plan) -> None:
-        self._placement: Placement | None = None
-
-        def open_store(topology: Topology, plan: Plan, index: Index, memory: Tensor) -> Store:
-            store = backend.store(topology, plan, index, memory)
-            if not isinstance(store, EngineStore):  # whose memory is in another process
-                self._placement = Placement(plan, memory)
-            return store
-
-        self._dirty = DirtyStore(backend, topology, options, plan, open_store)
+        self._dirty = DirtyStore(backend, topology, options, plan)
+        self._placement = Placement(plan, self._dirty.memory)
         self._store, self._index, self._device = (
             self._dirty.store,
             self._dirty.index,
@@ -79,8 +69,7 @@ class TaggedReads:
 
     def run(self, stepped: Stepped) -> list[int]:
         """Judges one step. Returns, for each cache, a checksum of what its reads returned."""
-        if self._placement:
-            self._placement.watch()
+        self._placement.watch()
         self._dirty.begin(stepped)
         self._stepped, self._sums = stepped, {cache.name: 0 for cache in self._caches}
         self._tokens = [
@@ -97,8 +86,7 @@ class TaggedReads:
                 rows = [tagged_rows(cache, h, self._options.max_len) for h in stepped.histories]
                 self._gather_and_write(cache, rows)
                 written.append((cache, rows))
-        if self._placement:
-            self._placement.check(stepped, written)
+        self._placement.check(stepped, written)
         for cache, rows in written:
             if cache.keep != "ring":
                 self._attend(cache, rows)

@@ -99,6 +99,7 @@ def _run_pytest(
     arguments += ["-c", os.devnull, f"--rootdir={folder}", "--noconftest"]
     for plugin in (f"{__package__}.plugin", "xdist.plugin", "no:terminal", "no:cacheprovider"):
         arguments += ["-p", plugin]
+    arguments += ["-p", "no:unraisableexception"]  # its collections slow each worker's exit
     arguments.append(f"--multikv={json.dumps(to_json(settings))}")
     environment = {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "PYTEST_ADDOPTS": ""}
     if workers or remote:

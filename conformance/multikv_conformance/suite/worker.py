@@ -63,7 +63,7 @@ class Worker:
         listed = [why for glob, why in self._settings.known.items() if matches(check.case, glob)]
         is_first = failed != check.level and not listed
         result = blank.of(lambda: self._judge(task, shrinks=is_first))
-        if listed and result.status != "skipped":
+        if listed and result.status != "skipped" and not candidate.stopped:
             return replace(result, status="known" if result.finding else "fixed", reason=listed[0])
         if result.status == "failed":
             self._first_failure[candidate.arguments] = check.level

@@ -116,6 +116,10 @@ class EngineBackend:
             raise self.connection.failure(f"asked for {op}, it truncated the pool", rule)
         return EngineStore(self.connection, index)
 
+    @property
+    def stopped(self) -> bool:
+        return self.connection.stopped
+
     def close(self) -> None:
         self.connection.close()
 

@@ -38,6 +38,10 @@ class Connection:
         self._require_running()
         return self._process.folder
 
+    @property
+    def stopped(self) -> bool:
+        return not self._process.running
+
     def ask(
         self,
         op: str,
@@ -79,7 +83,7 @@ class Connection:
         self._process.stop()
 
     def _require_running(self) -> None:
-        if not self._process.running:
+        if self.stopped:
             raise Unsupported(_STOPPED)
 
     @contextmanager
