@@ -64,6 +64,14 @@ def promoted(caches: Sequence[Cache]) -> Groups:
 
 def packed(caches: Sequence[Cache]) -> Groups:
     """Pages of any size side by side, each bucket cut into parts of about one width."""
+    groups = []
+    for bucket, parts in zip(buckets(caches), part_counts(caches), strict=True):
+        groups += [bucket] if parts == 1 else [part(bucket, i, parts) for i in range(parts)]
+    return [group for group in groups if group]
+
+
+def part_counts(caches: Sequence[Cache]) -> list[int]:
+    """Even buckets are cut to one depth, and flexible ones to the width of the others."""
     depth = packing_depth(buckets(caches))
 
     def is_flexible(bucket: list[Cache]) -> bool:
@@ -78,13 +86,13 @@ def packed(caches: Sequence[Cache]) -> Groups:
         parts = len(bucket) if is_flexible(bucket) else parts_by_depth(bucket)
         target = max(target, sum(page_bytes(cache) for cache in part(bucket, 0, parts)))
 
-    groups = []
+    counts = []
     for bucket in buckets(caches):
         parts = parts_by_depth(bucket)
         if is_flexible(bucket):
             parts = max(parts, ceil_div(len(bucket), max(target // page_bytes(bucket[0]), 1)))
-        groups += [bucket] if parts == 1 else [part(bucket, i, parts) for i in range(parts)]
-    return [group for group in groups if group]
+        counts.append(parts)
+    return counts
 
 
 def even_length(bucket: list[Cache]) -> int | None:

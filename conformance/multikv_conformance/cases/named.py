@@ -7,7 +7,7 @@ from typing import Any
 from multikv_conformance.backends.candidate import THE_REFERENCE, Candidate
 from multikv_conformance.judges.measures import memory_for
 from multikv_conformance.judges.trial import Judge, Trial
-from multikv_contract import Case, Layout, Options, Policy, Topology
+from multikv_contract import Case, LatentCache, Layout, Options, Policy, Topology
 from multikv_reference.sizes import page_bytes, round_up
 
 MAX_LEN = 48
@@ -59,5 +59,6 @@ class Named:
 def with_equal_pages(topology: Topology) -> Topology:
     """Every page padded to one size, so that `layer` and vLLM's uniform rule hold any model."""
     size = round_up(max(page_bytes(cache) for cache in topology.caches), 16)
-    caches = tuple(replace(cache, page_bytes=size, stride_align=1) for cache in topology.caches)
+    plain = (replace(c, page_align=1) if isinstance(c, LatentCache) else c for c in topology.caches)
+    caches = tuple(replace(cache, page_bytes=size, stride_align=1) for cache in plain)
     return replace(topology, caches=caches)

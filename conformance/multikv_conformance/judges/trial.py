@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal, cast
 
 from multikv_conformance.backends.candidate import REFERENCE, Candidate
 from multikv_conformance.backends.protocol.failure import ProtocolError
+from multikv_conformance.judges.corners import is_corner
 from multikv_conformance.judges.finding import Finding, Mismatch, mismatch
 from multikv_conformance.judges.index import check_accessors, compare_index, index_answer
 from multikv_conformance.judges.invariants import check_plan
@@ -101,7 +102,8 @@ class Trial:
     @cached_property
     def reference_answer(self) -> Plan | PlanRefused | None:
         """None where the reference's plan is not the one right answer."""
-        if self.judge == "exact":
+        is_engine = self.candidate.arguments[0] == "--exec"
+        if self.judge == "exact" and not (is_engine and is_corner(self.case)):
             with suppress(Unsupported):
                 return plan_or_refusal(REFERENCE, self.case)
         return None
@@ -129,7 +131,8 @@ class Trial:
         if isinstance(plan, PlanRefused):
             raise Unsupported(f"the plan is refused with {plan.code}")
         if self.reference_answer is None:
-            check_plan(self.case.topology, self.case.options, plan)
+            overlap = self.judge != "exact" or not prescribes_overlap(self.case)
+            check_plan(self.case.topology, self.case.options, plan, overlap=overlap)
         return plan
 
     def lockstep(self) -> "Lockstep":
