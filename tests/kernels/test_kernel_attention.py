@@ -135,5 +135,5 @@ def test_select_lets_the_lower_row_win_a_tie(backend, cache, heads, dim, k):
 def test_select_among_pooled_keys(backend):
     twins = Twins(backend, latent())
     for tokens in twins.steps(({"b": 1}, {"a": 21, "b": 1}, {"b": 30, "a": 1})):
-        keys = Pooled(torch.randn(sum(end // 3 for end in twins.step.ends), 20).requires_grad_(), 3)
+        keys = Pooled(torch.randn(sum(end // 3 for end in twins.step.ends), 20), 3)
         twins.call("select", keys, torch.randn(tokens, 32, 17), torch.randn(tokens, 32), 4)
