@@ -19,7 +19,7 @@ def is_corner(case: Case) -> bool:
         counts = zip(buckets(caches), part_counts(caches), strict=True)
         return any(parts > (even_length(bucket) or 1) for bucket, parts in counts)
     paged = [cache for cache in caches if not isinstance(cache, StateCache)]
-    padded = [cache for cache in paged if _has_slack(cache)]
+    padded = [cache for cache in paged if has_slack(cache)]
     if rule == "uniform":
         largest = max(page_bytes(cache) for cache in caches)
         if any(page_bytes(c) < largest and largest % page_bytes(c) == 0 for c in padded):
@@ -36,7 +36,7 @@ def is_corner(case: Case) -> bool:
     )
 
 
-def _has_slack(cache: PagedCache) -> bool:
+def has_slack(cache: PagedCache) -> bool:
     """Padding, or tokens left over after the last row: neither grows in step with the block."""
     leftover = cache.block_tokens % cache.tokens_per_row
     return bool(cache.page_bytes or leftover) or page_bytes(cache) > content_bytes(cache)

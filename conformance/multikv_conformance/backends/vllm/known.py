@@ -11,6 +11,7 @@ from functools import partial
 from pathlib import Path
 
 from multikv_conformance.backends.candidate import REFERENCE
+from multikv_conformance.judges.corners import has_slack
 from multikv_conformance.judges.plan import plan_answer
 from multikv_contract import (
     Group,
@@ -23,7 +24,7 @@ from multikv_contract import (
     Topology,
     Unsupported,
 )
-from multikv_reference.sizes import buckets, content_bytes, page_bytes, retention
+from multikv_reference.sizes import buckets, page_bytes, retention
 from multikv_reference.tables import first_seen
 
 Planner = Callable[[Topology, Options], Plan]
@@ -59,6 +60,8 @@ def recognising(planner: Planner, topology: Topology, options: Options) -> Plan:
     except (AssertionError, StopIteration) as error:
         if kind := _kind_of_stop(error, topology):
             raise KnownFailure(kind) from error
+        if _ignores_page_bytes(planner, None, topology, options):
+            raise KnownFailure("page-align-wins") from error
         raise
     if _promotes_below_a_row(answer, topology, options):
         raise KnownFailure("page-without-row")
@@ -102,16 +105,16 @@ def _promotes_below_a_row(answer: Plan | PlanRefused, topology: Topology, option
 
 
 def _ignores_page_bytes(
-    planner: Planner, answer: Plan | PlanRefused, topology: Topology, options: Options
+    planner: Planner, answer: Plan | PlanRefused | None, topology: Topology, options: Options
 ) -> bool:
-    """Whether the answer is wrong, and comes right once no latent has both kinds of padding."""
+    """Whether the answer is wrong or missing, and comes right once no latent has two paddings."""
     caches = tuple(
         replace(cache, page_align=1)
         if isinstance(cache, LatentCache) and cache.page_bytes
         else cache
         for cache in topology.caches
     )
-    if caches == topology.caches or _is_right(answer, topology, options):
+    if caches == topology.caches or (answer and _is_right(answer, topology, options)):
         return False
     plain = replace(topology, caches=caches)
     return _is_right(_answer(partial(recognising, planner), plain, options), plain, options)
@@ -136,8 +139,5 @@ def _kind_of_stop(error: Exception, topology: Topology) -> str | None:
         return "lost-caches" if any(len(set(c)) > 1 for c in columns) else None
     if "unify_kv_cache_spec_page_size" in stack[-2:]:
         paged = (cache for cache in topology.caches if not isinstance(cache, StateCache))
-        padded = any(
-            cache.page_bytes or page_bytes(cache) > content_bytes(cache) for cache in paged
-        )
-        return "padded-page-grown" if padded else None
+        return "padded-page-grown" if any(map(has_slack, paged)) else None
     return None
