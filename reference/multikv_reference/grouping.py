@@ -58,7 +58,7 @@ def promoted(caches: Sequence[Cache]) -> Groups:
         was_padded = page_bytes(cache) > content_bytes(cache)
         if cache.page_bytes or (was_padded and page_bytes(new) == content_bytes(new)):
             new = replace(new, page_bytes=max(page_bytes(cache), content_bytes(new)))
-        group.append(cache if cache.keep == "all" else new)
+        group.append(new)
     return [group]
 
 

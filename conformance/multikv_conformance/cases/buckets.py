@@ -7,7 +7,7 @@ from dataclasses import replace
 from random import Random
 from typing import Any
 
-from multikv_contract import Cache, KvCache, LatentCache, StateCache, StateTensor
+from multikv_contract import Cache, KvCache, LatentCache, StateCache, StateTensor, Topology
 from multikv_reference.sizes import content_bytes
 
 _KEEPS = ("all", "all", "window", "window", "window", "chunk", "ring", "state")
@@ -21,7 +21,7 @@ def bucketed_caches(random: Random, *, few: bool) -> list[Cache]:
     for bucket in range(random.choice((1, 1, 2, 2, 3) if few else (2, 2, 3, 3, 4, 5))):
         keep = random.choice(keeps if bucket else ("all", "all", *keeps))
         shared = {
-            "block_tokens": block_tokens if keep == "all" else random.choice((1, 2, 4)),
+            "block_tokens": block_tokens if keep == "all" else random.choice((1, 2, 4, 6)),
             "draft": random.random() < (0.3 if keep == "window" else 0.1),
         }
         span = random.choice((3, 8, 9)) if keep in ("window", "chunk") else None
@@ -49,3 +49,47 @@ def _cache(random: Random, kind: str, keep: Any, span: int | None, shared: dict[
     if random.random() < 0.15:
         cache = replace(cache, page_bytes=content_bytes(cache) + random.randint(0, 9))
     return cache
+
+
+def _paged(dim: int, block_tokens: int, kind: str = "kv", **fields: Any) -> Cache:
+    fields |= {"name": "column", "layer": 0, "dtype": "uint8", "block_tokens": block_tokens}
+    if kind == "latent":
+        return LatentCache(dim=dim, **fields)
+    return KvCache(heads=1, key_dim=dim - 1, value_dim=1, **fields)
+
+
+def _rules(*columns: tuple[int, Cache]) -> Topology:
+    caches = (
+        replace(cache, name=f"layers.{layer}.{number}", layer=layer)
+        for number, (length, cache) in enumerate(columns)
+        for layer in range(length)
+    )
+    return Topology(name="rules", caches=tuple(caches))
+
+
+_WINDOW: dict[str, Any] = {"keep": "window", "span": 8}
+_STATE = StateCache(
+    name="column", layer=0, block_tokens=4, tensors=(StateTensor(shape=(12,), dtype="uint8"),)
+)
+# Rule 2: a page that keeps its padding, one that loses it, and two with `page_bytes`.
+EVERY_PROMOTION = _rules(
+    (1, _paged(2, 4)),
+    (1, _paged(3, 6, "latent", page_align=8, **_WINDOW)),
+    (1, _paged(2, 6, "latent", page_align=8, **_WINDOW)),
+    (1, _paged(2, 2, page_bytes=5, **_WINDOW)),
+    (1, _paged(2, 8, page_bytes=17, keep="chunk", span=8)),
+)
+# Rule 4: the largest page, two that grow, two that are padded, and a draft model's window.
+EVERY_RESIZING = _rules(
+    (4, _paged(6, 4)),
+    (3, _paged(3, 2, "latent", keep="chunk", span=8)),
+    (3, _paged(2, 4, **_WINDOW)),
+    (4, _paged(5, 2, keep="ring")),
+    (3, _STATE),
+    (1, _paged(6, 4, keep="window", span=5, draft=True)),
+)
+# Nine caches, the most that `optimal` pins. First fit needs a group more than the best packing.
+HARD_TO_PACK = _rules(
+    *((1, _paged(dim, 1, "latent")) for dim in (2, 2, 3, 3, 5)),
+    *((1, _paged(dim, 1, "latent", **_WINDOW)) for dim in (1, 1, 4, 4)),
+)

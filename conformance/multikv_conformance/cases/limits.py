@@ -51,7 +51,14 @@ def near_misses(script: Script) -> None:
         _grow(script, "a", end)
     script.do(Free("a"))
     others = [(*known[:at], known[at] + 256, *known[at + 1 :]) for at in range(2 * unit)]
-    for says in (*others, (12, 3, *known[2:]), (23, 1, *known[2:]), known[unit:], known):
+    for says in (
+        *others,
+        (12, 3, *known[2:]),
+        (23, 1, *known[2:]),
+        known[unit:],
+        known[:unit],
+        known,
+    ):
         script.do(Admit("b", says[: 2 * unit + 1]), Free("b"))
     for says in (others[unit - 1], known):  # the same second half after another first half
         script.admit("b", says, unit + 1)
@@ -77,6 +84,16 @@ def turnover(script: Script) -> None:
             script.do(Batch((script.chunk("b", script.length("b") + 1, (0,)),)), Preempt("b"))
             script.do(Resume("b"))
         script.do(Free("b"))
+
+
+def neighbours(script: Script) -> None:
+    """A copy goes to the blocks just before live ones, which a write past its page would spoil."""
+    script.admit("x", text(6), 1)
+    script.admit("a", text(5), 3)
+    script.reach(x=1, a=3)
+    script.do(Free("x"), Fork("a", "b"))
+    script.texts["b"] = text(5)[:3] + text(7)
+    script.reach(b=4, a=4)
 
 
 def refusals(script: Script) -> None:
@@ -107,5 +124,6 @@ LIMITS = {
     "crowding": Scenario(crowding, _TIGHT | {"prefix_caching": True}, requests=1),
     "near-misses": Scenario(near_misses, _TIGHT | {"prefix_caching": True}),
     "turnover": Scenario(turnover, _TIGHT),
+    "neighbours": Scenario(neighbours),
     "refusals": Scenario(refusals, _TIGHT),
 }

@@ -8,6 +8,7 @@ from itertools import product
 from typing import cast, get_args
 
 from multikv_conformance.backends.candidate import REFERENCE, Candidate
+from multikv_conformance.cases.buckets import EVERY_PROMOTION, EVERY_RESIZING, HARD_TO_PACK
 from multikv_conformance.cases.limits import LIMITS
 from multikv_conformance.cases.named import Named, with_equal_pages
 from multikv_conformance.cases.overlaps import MEMORY_BYTES, near_overlaps
@@ -107,7 +108,7 @@ def _run(make_trial: Callable[[], Trial], level: Level) -> Counter[str]:
 
 def _named_cases(candidate: Candidate, thorough: bool, level: Level) -> Iterator[Named]:
     if level in ("allocate", "store"):
-        for story in ("chunked-prefill", "fork")[: 1 if candidate.slow else None]:
+        for story in ("chunked-prefill", "neighbours")[: 1 if candidate.slow else None]:
             yield Named(PROMOTED, "vllm", scenario=story, options={"hybrid": False})
         yield Named(FAR_APART, scenario="chunked-prefill", requests=1)
     rows = {name: miniature.topology for name, miniature in MINIATURES.items()}
@@ -123,8 +124,12 @@ def _named_cases(candidate: Candidate, thorough: bool, level: Level) -> Iterator
             if _is_wanted(row, level, scenario, number == 0, thorough, candidate.slow):
                 yield replace(packing, scenario=scenario, miniature=miniature)
         for (number, packing), scenario in product(enumerate(packings), LIMITS):
-            if _is_limit_wanted(row, level, number, thorough) and not candidate.slow:
+            if _is_limit_wanted(row, level, scenario, number, thorough) and not candidate.slow:
                 yield replace(packing, scenario=scenario)
+    if level == "plan":
+        yield Named(EVERY_PROMOTION, "vllm", options={"hybrid": False})
+        yield Named(EVERY_RESIZING, "vllm", "pools")
+        yield Named(HARD_TO_PACK, "optimal", options={"max_groups": 5})
 
 
 def _is_wanted(row: str, level: Level, scenario: str, usual: bool, every: bool, slow: bool) -> bool:
@@ -146,12 +151,12 @@ def _is_wanted(row: str, level: Level, scenario: str, usual: bool, every: bool, 
     return usual or scenario == "mixed"
 
 
-def _is_limit_wanted(row: str, level: Level, packing: int, every: bool) -> bool:
+def _is_limit_wanted(row: str, level: Level, scenario: str, packing: int, every: bool) -> bool:
     """The limits need no model. The first three packings are the three layouts."""
     if level == "forward" or (row in MINIATURES and MINIATURES[row].deep):
         return False
     if level == "store":
-        return row == "awkward" and every
+        return row == "awkward" and (every or (packing == 0 and scenario == "neighbours"))
     return every or packing == 0 or (row == "awkward" and packing < 3)
 
 
