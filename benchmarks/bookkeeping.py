@@ -55,13 +55,13 @@ def plan(backend: Backend) -> Iterator[Line]:
 
 def _plan_lines(backend: Backend, vllm: Any, topology: Topology, speedup: int) -> list[Line]:
     """vLLM is timed on its own types, without the conversions to and from ours."""
-    from multikv_conformance.backends.vllm.plan import _layer, vllm_plan
+    from multikv_conformance.backends.vllm.plan import layer_config, vllm_plan
     from multikv_conformance.backends.vllm.settings import engine_config
 
     work = f"Plan, DeepSeek-V4-Flash, {len(topology.caches):,} caches"
     require_equal(work, backend.plan(topology, _OPTIONS), vllm_plan(vllm, topology, _OPTIONS))
     config = engine_config(vllm, _OPTIONS)
-    layers = [{cache.name: _layer(vllm, cache, _OPTIONS) for cache in topology.caches}]
+    layers = [{cache.name: layer_config(vllm, cache, _OPTIONS) for cache in topology.caches}]
 
     def theirs() -> None:
         groups = vllm.get_global_kv_cache_groups(config, layers)

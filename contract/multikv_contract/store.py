@@ -51,7 +51,7 @@ class Pooled:
 
 @dataclass(frozen=True, eq=False)
 class Selection:
-    """Token t reads `rows[t, :counts[t]]`, which ascend; the rest are 0. Both are int32."""
+    """Token t reads `rows[t, :counts[t]]`, which are visible and ascend; the rest are 0. int32."""
 
     rows: "Tensor"
     counts: "Tensor"
@@ -118,7 +118,8 @@ class Store(Protocol):
 
         values [tokens, channels]. The state's tensor number `tensor` is [channels..., history], and
         counts as zero at position 0. After a token with a slot, the newest `history` values are
-        saved in that block. The result is float32, or int64 for a tensor of integers.
+        saved in that block. The step's own values are rounded to the tensor's dtype as well. The
+        result is float32, or int64 for a tensor of integers.
         """
 
     def delta(
@@ -141,5 +142,5 @@ class Store(Protocol):
             S = S + outer(key, beta * (value - key @ S))
             result = query @ S
 
-        After a token with a slot, S is saved in that block.
+        After a token with a slot, S is saved in that block; the chunk goes on with S unrounded.
         """

@@ -29,7 +29,7 @@ def vllm_plan(vllm: Any, topology: Topology, options: Options) -> Plan:
     if options.policy not in ("published", "vllm") or options.layout == "pools":
         raise Unsupported("vLLM has the policies published and vllm, and layouts block and layer")
     config = engine_config(vllm, options)
-    layers = {cache.name: _layer(vllm, cache, options) for cache in topology.caches}
+    layers = {cache.name: layer_config(vllm, cache, options) for cache in topology.caches}
     # The platform would choose the builder, and finding the platform probes for devices.
     builder = {"get_kv_cache_config_builder": lambda _: vllm.DefaultKVCacheConfigBuilder()}
     with patch.dict(vllm.get_kv_cache_configs.__globals__, builder):
@@ -55,7 +55,7 @@ def probe_settings(vllm: Any) -> None:
         return  # any other failure is for the suite to report
 
 
-def _layer(vllm: Any, cache: Cache, options: Options) -> Any:
+def layer_config(vllm: Any, cache: Cache, options: Options) -> Any:
     import torch
 
     fields: dict[str, Any] = {
