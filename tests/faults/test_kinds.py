@@ -5,17 +5,30 @@ from dataclasses import replace
 import pytest
 
 from multikv_conformance.backends.candidate import Candidate, Completed
+from multikv_conformance.backends.loading import load_candidate
 from multikv_conformance.cases.shrink import is_small, shrink
 from multikv_conformance.judges.finding import Mismatch
+from multikv_conformance.judges.overlap import first_overlap
 from multikv_conformance.judges.trial import Trial
 from multikv_conformance.suite.catalogue import catalogue
 from multikv_conformance.suite.settings import Settings
-from multikv_contract import Container, PagedSlot, RecurrentSlot, Unsupported
+from multikv_contract import (
+    Case,
+    Container,
+    LatentCache,
+    Options,
+    PagedSlot,
+    RecurrentSlot,
+    Topology,
+    Unsupported,
+)
 from multikv_reference import ReferenceBackend
 from multikv_reference.allocate import ListAllocator
 from multikv_reference.index import ScanningIndex
 from multikv_reference.plan import plan
 from multikv_reference.store import RowStore
+
+WINDOW = {"keep": "window", "span": 8, "stride_align": 96}
 
 
 def unaligned_stride(topology, options):
@@ -86,6 +99,20 @@ class RowsWithoutPadding(RowStore):
         super().__init__(topology, plan, index, memory)
         dense = (replace(p, cache=replace(p.cache, row_bytes=None)) for p in self._paged)
         self._paged = Container(PagedSlot, dense)
+
+
+def test_an_overlap_that_the_layout_prescribes_is_no_failure_of_a_large_search():
+    caches = tuple(
+        LatentCache(
+            name=str(n), layer=n, dim=8, dtype="uint8", block_tokens=4, **({}, WINDOW)[n % 2]
+        )
+        for n in range(10)
+    )
+    options = Options(policy="optimal", layout="layer", memory_bytes=2**20, max_len=40)
+    case = Case(topology=Topology(name="t", caches=caches), options=options)
+    trial = Trial(case, load_candidate(("--backend", "optimized:numba")))
+    trial.run("plan")
+    assert first_overlap(trial.plan)
 
 
 def first_failure(level, method, part):

@@ -27,6 +27,7 @@ from multikv_contract import (
     PlanRefused,
     Unsupported,
 )
+from multikv_reference.sizes import page_bytes
 
 if TYPE_CHECKING:
     from multikv_conformance.judges.allocate import Lockstep
@@ -47,8 +48,11 @@ def prescribes_overlap(case: Case) -> bool:
         return False
     try:
         return first_overlap(REFERENCE.plan(case.topology, case.options)) is not None
-    except (PlanRefused, Unsupported):
+    except PlanRefused:
         return False
+    except Unsupported:  # beyond the reference's size, `optimal` may group them in any way
+        sizes = {page_bytes(cache) for cache in case.topology.caches}
+        return case.options.policy == "optimal" and len(sizes) == 1
 
 
 def levels_of(case: Case) -> list[Level]:
