@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import product
@@ -66,6 +67,10 @@ def catalogue(candidate: Candidate, settings: Settings) -> list[Check]:
             checks.append(Check("all", level, "all", partial(_not_implemented, level)))
         elif not (candidate.slow and level in ("plan", "index")):  # no kernel runs there
             checks += _named(candidate, settings, level)
+            if level == "store":
+                checks.append(
+                    Check("awkward", level, "arithmetic", partial(_arithmetic, candidate))
+                )
             checks += _refusals(candidate) if level == "store" and not candidate.slow else ()
             checks += _golden(candidate, settings, level)
             checks += _generated(candidate, settings, level)
@@ -160,6 +165,25 @@ def _is_limit_wanted(row: str, level: Level, scenario: str, packing: int, every:
     return every or packing == 0 or (row == "awkward" and packing < 3)
 
 
+@contextmanager
+def _without_reproducer(trial: Trial) -> Iterator[None]:
+    """For inputs that no golden file can state. The failure names its check to run again."""
+    try:
+        with trial.judging("store"):
+            yield
+    except Mismatch as failure:
+        failure.case = None
+        raise
+
+
+def _arithmetic(candidate: Candidate) -> None:
+    from multikv_conformance.judges.arithmetic import check_arithmetic
+
+    trial = replace(_packings(AWKWARD, candidate)[0], scenario="short").trial(candidate)
+    with _without_reproducer(trial):
+        check_arithmetic(trial)
+
+
 def _refusals(candidate: Candidate) -> Iterator[Check]:
     def overlaps() -> None:
         from multikv_conformance.judges.refusals import check_overlap_refused
@@ -172,12 +196,8 @@ def _refusals(candidate: Candidate) -> Iterator[Check]:
 
         trial = replace(_packings(AWKWARD, candidate)[0], scenario="short").trial(candidate)
         case = trial.case
-        try:
-            with trial.judging("store"):
-                check_slots_refused(candidate.backend, case.topology, case.options, trial.plan)
-        except Mismatch as failure:
-            failure.case = None  # no golden file can state a wrong slot
-            raise
+        with _without_reproducer(trial):
+            check_slots_refused(candidate.backend, case.topology, case.options, trial.plan)
 
     def run(check: Callable[[], None]) -> None:
         if candidate.arguments[0] == "--exec":
