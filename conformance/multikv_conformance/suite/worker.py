@@ -7,13 +7,13 @@ from fnmatch import fnmatchcase
 
 from multikv_conformance.backends.candidate import Candidate
 from multikv_conformance.backends.loading import load_candidate
-from multikv_conformance.cases.shrink import shrink
+from multikv_conformance.cases.shrink import is_small, shrink
 from multikv_conformance.judges.finding import Mismatch
 from multikv_conformance.judges.trial import Trial
 from multikv_conformance.reports.results import Result, blocked_by
 from multikv_conformance.suite.catalogue import Check, catalogue
 from multikv_conformance.suite.settings import Settings
-from multikv_contract import LEVELS, Level
+from multikv_contract import LEVELS, Case, Level
 from multikv_contract.formats import to_json
 
 
@@ -81,11 +81,17 @@ class Worker:
         try:
             return task.check.run()
         except Mismatch as failure:
-            if not shrinks or failure.case is None or failure.finding.level == "forward":
+            if not shrinks or failure.case is None or _is_kept_whole(task.check, failure.case):
                 raise
             raise shrink(
                 failure, Trial(failure.case, task.candidate, self._settings.judge)
             ) from None
+
+
+def _is_kept_whole(check: Check, case: Case) -> bool:
+    """A model needs all its caches, and a small named topology reads best as it is."""
+    is_named = check.row != "generated" and not case.events
+    return check.level == "forward" or (is_named and is_small(case))
 
 
 def _is_costly(check: Check) -> bool:
