@@ -79,6 +79,14 @@ EVERY_PROMOTION = _rules(
     (1, _paged(2, 2, page_bytes=5, **_WINDOW)),
     (1, _paged(2, 8, page_bytes=17, keep="chunk", span=8)),
 )
+# Rule 3 with a depth: a bucket of two columns, a longer one that is cut, and two flexible ones.
+EVERY_CUT = _rules(
+    (2, _paged(2, 2)),
+    (2, _paged(3, 2)),
+    (4, _paged(5, 2, **_WINDOW)),
+    (6, _STATE),
+    (4, _paged(6, 2, keep="ring")),
+)
 # Rule 4: the largest page, two that grow, two that are padded, and a draft model's window.
 EVERY_RESIZING = _rules(
     (4, _paged(6, 4)),

@@ -62,6 +62,14 @@ PROMOTED = _topology(
     borrows={},
 )
 
+# Blocks of one token, so that every length is a boundary.
+ONE_TOKEN = _topology(
+    "one-token",
+    [_latent("attn", 0, dim=8, dtype="float32", block_tokens=1)],
+    [_latent("attn", 1, dim=8, dtype="float32", keep="window", span=5, block_tokens=1)],
+    borrows={},
+)
+
 # A gibibyte between blocks, so that offsets pass 32 bits, in bytes and in elements.
 FAR_APART = _topology(
     "far-apart",

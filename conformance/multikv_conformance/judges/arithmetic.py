@@ -34,8 +34,9 @@ def check_arithmetic(trial: Trial) -> None:
         results = (run.results(case.topology, stepped) for run in runs)
         for (name, (what, got)), (_, (_, expected)) in zip(*results, strict=True):
             field, got = f"{what} at {stepped.subject}", got.cpu()
-            if got.shape != expected.shape:
-                raise mismatch("store", name, f"{field}, shape", expected.shape, got.shape, _RULE)
+            forms = [(list(result.shape), result.dtype) for result in (expected, got)]
+            if forms[0] != forms[1]:
+                raise mismatch("store", name, f"{field}, form", forms[0], forms[1], _RULE)
             errors = (got.double() - expected.double()).abs()
             for place in map(tuple, (~(errors <= TOLERANCE)).nonzero()[:1].tolist()):
                 wanted, given = expected[place].item(), got[place].item()

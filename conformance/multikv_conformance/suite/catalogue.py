@@ -9,12 +9,17 @@ from itertools import product
 from typing import cast, get_args
 
 from multikv_conformance.backends.candidate import REFERENCE, Candidate
-from multikv_conformance.cases.buckets import EVERY_PROMOTION, EVERY_RESIZING, HARD_TO_PACK
+from multikv_conformance.cases.buckets import (
+    EVERY_CUT,
+    EVERY_PROMOTION,
+    EVERY_RESIZING,
+    HARD_TO_PACK,
+)
 from multikv_conformance.cases.limits import LIMITS
 from multikv_conformance.cases.named import Named, with_equal_pages
 from multikv_conformance.cases.overlaps import MEMORY_BYTES, near_overlaps
 from multikv_conformance.cases.scenarios import SCENARIOS
-from multikv_conformance.cases.topologies import AWKWARD, FAR_APART, PROMOTED
+from multikv_conformance.cases.topologies import AWKWARD, FAR_APART, ONE_TOKEN, PROMOTED
 from multikv_conformance.golden.check import golden_trial
 from multikv_conformance.golden.shipped import shipped_cases
 from multikv_conformance.judges.cost import check_search, needless_cost
@@ -131,8 +136,11 @@ def _named_cases(candidate: Candidate, thorough: bool, level: Level) -> Iterator
         for (number, packing), scenario in product(enumerate(packings), LIMITS):
             if _is_limit_wanted(row, level, scenario, number, thorough) and not candidate.slow:
                 yield replace(packing, scenario=scenario)
+    if level == "allocate" and not candidate.slow:
+        yield from (Named(ONE_TOKEN, scenario=story) for story in ("near-misses", "ragged"))
     if level == "plan":
-        yield Named(EVERY_PROMOTION, "vllm", options={"hybrid": False})
+        yield Named(EVERY_PROMOTION, "vllm", "layer", options={"hybrid": False})
+        yield Named(EVERY_CUT, "vllm", "block")
         yield Named(EVERY_RESIZING, "vllm", "pools")
         yield Named(HARD_TO_PACK, "optimal", options={"max_groups": 5})
 
