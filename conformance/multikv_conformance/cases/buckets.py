@@ -36,7 +36,8 @@ def bucketed_caches(random: Random, *, few: bool) -> list[Cache]:
 
 
 def _cache(random: Random, kind: str, keep: Any, span: int | None, shared: dict[str, Any]) -> Cache:
-    size, fields = random.randint(1, 7), shared | {"name": "column", "layer": 0}
+    size = random.randint(1, 7)
+    fields: dict[str, Any] = shared | {"name": "column", "layer": 0}
     if keep == "state":
         return StateCache(tensors=(StateTensor(shape=(3 * size,), dtype="uint8"),), **fields)
     run = min(random.choice((1, 1, 1, 2, 3)), shared["block_tokens"])

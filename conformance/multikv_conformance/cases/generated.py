@@ -7,7 +7,7 @@ A case is built from one drawn seed. That is ten times quicker than a draw for e
 from collections.abc import Sequence
 from dataclasses import replace
 from random import Random
-from typing import Any
+from typing import Any, cast
 
 from hypothesis import strategies as st
 
@@ -21,6 +21,7 @@ from multikv_contract import (
     LatentCache,
     Options,
     PlanRefused,
+    Policy,
     StateCache,
     StateTensor,
     Topology,
@@ -78,18 +79,15 @@ def _role(random: Random, block_tokens: int, dtypes: Sequence[str]) -> Cache:
 def _variant(random: Random, role: Cache) -> Cache:
     """Nearly the same cache, so that it shares a bucket, a page size or a shape, and not all."""
     if isinstance(role, StateCache):
-        return _one_of(
-            random,
-            replace(role, page_bytes=page_bytes(role) + _one_of(random, 0, 8)),
-            replace(role, block_tokens=2 * role.block_tokens),
-        )
-    return _one_of(
-        random,
+        padded = replace(role, page_bytes=page_bytes(role) + _one_of(random, 0, 8))
+        return random.choice((padded, replace(role, block_tokens=2 * role.block_tokens)))
+    variants = (
         replace(role, page_bytes=page_bytes(role) * _one_of(random, 1, 2, 3)),
         replace(role, page_bytes=page_bytes(role) + 8),
         replace(role, keep="window", span=_one_of(random, 8, 5)),
         replace(role, keep=_one_of(random, "all", "ring"), span=None),
     )
+    return random.choice(variants)
 
 
 def _layered_caches(random: Random, most_caches: int, dtypes: Sequence[str]) -> list[Cache]:
@@ -130,7 +128,8 @@ def _topology(random: Random, caches: list[Cache]) -> Topology:
 
 
 def _case(random: Random, policies: Sequence[str], layouts: Sequence[str], runs: bool) -> Case:
-    policy = random.choices(policies, [1 if runs else _RULES.get(p, 1) for p in policies])[0]
+    weights = [1 if runs else _RULES.get(name, 1) for name in policies]
+    policy = cast(Policy, random.choices(policies, weights)[0])
     most_caches = 5 if runs else _one_of(random, 5, 6, 30) if policy == "optimal" else 60
     if runs or policy == "published" or random.random() < 0.3:
         caches = _layered_caches(random, most_caches, _DTYPES if runs else _DTYPES + _INTEGERS)

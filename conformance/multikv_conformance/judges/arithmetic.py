@@ -86,7 +86,8 @@ class _Run:
         for number, tensor in enumerate(cache.tensors):
             if len(tensor.shape) == 3:
                 count, keys, values = tensor.shape
-                widths = (keys, keys, values, keys, 1)
+                decays = keys if cache.layer else 1  # one for each key, or one for the head
+                widths = (keys, keys, values, decays, 1)
                 q, k, v, decay, beta = (self._normal(self._tokens, count, n) for n in widths)
                 inputs = q, k / keys, v, -decay.abs(), beta[..., 0].sigmoid()
                 yield "delta", store.delta(slot, number, *inputs)

@@ -78,8 +78,8 @@ def compare_index(expected: ExpectedIndex, index: Index) -> None:
 
 def _compare_names(expected: list[ExpectedEntry], given: list[dict[str, Any]]) -> None:
     """An entry too many or too few would otherwise show only as a wrong count."""
-    wanted, names = [entry.get("name") for entry in expected], {e["name"] for e in given}
-    if wanted and None not in wanted:
+    wanted, names = [entry.get("name", "") for entry in expected], {e["name"] for e in given}
+    if wanted and all(wanted):
         rule = "Each cache has one entry. A name that borrows has none, and leads to its owner's."
         for name in sorted(names.symmetric_difference(wanted)):
             raise mismatch("index", name, "entries", int(name in wanted), int(name in names), rule)
@@ -142,9 +142,9 @@ def check_accessors(topology: Topology, index: Index, reference: Index) -> None:
 
 
 def _another_cache(reference: Index, expected: object, got: object) -> str:
-    entries = reference.entries
-    if isinstance(expected, FlatIndex) and got in map(FlatIndex, range(len(entries))):
-        own, other = entries[expected.value], entries[cast(FlatIndex, got).value]
+    entries, places = reference.entries, range(reference.size)
+    if isinstance(expected, FlatIndex) and isinstance(got, FlatIndex) and got.value in places:
+        own, other = entries[expected.value], entries[got.value]
         sibling = ", another cache of the same layer" * (own.layer == other.layer)
         return f"{got} is {other.name}{sibling}. "
     return ""

@@ -53,6 +53,7 @@ def check_slots_refused(backend: Backend, topology: Topology, options: Options, 
         slot, is_state = index.resolve(cache.name).slot, isinstance(cache, StateCache)
         shape = (1, 1, 1) if isinstance(cache, StateCache) else (1, heads(cache), key_dim(cache))
         ones = torch.ones(shape, device=backend.device)
+        wanted: list[tuple[str, object, str]]
         wanted = [(op, FlatIndex(slot.value), "wrong_index_type") for op in _PAGED + _RECURRENT]
         wanted += [(op, slot, "wrong_index_type") for op in (_PAGED if is_state else _RECURRENT)]
         if not isinstance(cache, StateCache) and cache.keep == "ring":
