@@ -155,3 +155,17 @@ def bench(session: nox.Session) -> None:
 def long(session: nox.Session) -> None:
     """Run a million generated events through both allocators."""
     python(session, "-m", "multikv_conformance.cases.soak", *session.posargs)
+
+
+@nox.session
+def faults(session: nox.Session) -> None:
+    """Check that the suite catches every listed fault."""
+    python(session, "-m", "multikv_cli", "faults", *(session.posargs or ["-n", "2"]))
+
+
+@nox.session
+def mutation(session: nox.Session) -> None:
+    """Mutate the backends' host code, or `-- TARGET`, and judge each mutant by the suite."""
+    targets = [["reference"], ["optimized"], ["optimized-store"]]
+    for arguments in [session.posargs] if session.posargs else targets:
+        python(session, "-m", "mutation", *arguments)
