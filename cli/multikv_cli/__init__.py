@@ -1,8 +1,6 @@
 """The `multikv` command: parse, call, print."""
 
-import atexit
 import gc
 
-# Most commands end within a second, and collecting while modules load or unload is a part of it.
+# Planning takes a fraction of a second, and collecting while modules load would be much of it.
 gc.set_threshold(100_000)
-atexit.register(gc.freeze)
