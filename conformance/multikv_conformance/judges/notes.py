@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from multikv_conformance.judges.changes import plan_changes
 from multikv_conformance.judges.trial import Trial
+from multikv_conformance.reports.text import listed
 from multikv_contract import Plan
 from multikv_contract.formats import to_json
 
@@ -15,8 +16,6 @@ def departures(trial: Trial) -> Iterator[str]:
     """How a plan that only the invariants judged differs from its policy's."""
     expected = replace(trial, judge="exact").reference_answer if trial.judge != "exact" else None
     if isinstance(expected, Plan) and trial.answer != expected:
-        changes = plan_changes(to_json(expected), to_json(trial.answer))
-        more = len(changes) - _MOST_CHANGES
-        shown = [*changes[:_MOST_CHANGES], *([f"and {more} more"] if more > 0 else [])]
+        shown = listed(plan_changes(to_json(expected), to_json(trial.answer)), _MOST_CHANGES)
         name, options = trial.case.topology.name, trial.case.options
         yield f"note: {name} under {options.policy} and {options.layout}: {'; '.join(shown)}"

@@ -26,10 +26,10 @@ def cell(statuses: Counter[Status]) -> str:
     return ", ".join(f"{statuses[s]} {word}" for s, word in words.items() if statuses[s]) or "-"
 
 
-def listed(changes: tuple[str, ...] | list[str]) -> list[str]:
+def listed(changes: tuple[str, ...] | list[str], most: int = _MOST_CHANGES) -> list[str]:
     """The first changes, and how many more there are."""
-    more = len(changes) - _MOST_CHANGES
-    return [*changes[:_MOST_CHANGES], *([f"and {more} more"] if more > 0 else [])]
+    more = len(changes) - most
+    return [*changes[:most], *([f"and {more} more"] if more > 0 else [])]
 
 
 def failure(result: Result) -> str:
