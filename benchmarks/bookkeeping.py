@@ -7,7 +7,7 @@ from typing import Any
 from unittest.mock import patch
 
 from benchmarks.timing import Line, Peer, Skipped, Target, race, require_equal
-from multikv_contract import Backend, BadInput, Chunk, GroupId, Options, Topology
+from multikv_contract import Backend, BadInput, Chunk, GroupId, KvCache, Options, Topology
 from multikv_models.declare import declare
 from multikv_models.miniatures import MINIATURES
 
@@ -34,6 +34,13 @@ def _topology(miniature: str, sizes: dict[str, Any], times: int = 1) -> Topology
         for cache in caches
     )
     return Topology(name=miniature, caches=tuple(copies))
+
+
+def _gpt_oss() -> Topology:
+    full = KvCache(name="full", layer=0, block_tokens=16, dtype="bfloat16", heads=8, key_dim=64)
+    kinds = replace(full, keep="window", span=128), full
+    caches = (replace(kinds[layer % 2], name=str(layer), layer=layer) for layer in range(36))
+    return Topology(name="gpt-oss-120b", caches=tuple(caches))
 
 
 def _vllm() -> Any:
@@ -89,17 +96,21 @@ def find(backend: Backend) -> Iterator[Line]:
 
 def allocate(backend: Backend) -> Iterator[Line]:
     vllm = _vllm()
-    for caching in False, True:
+    glm = replace(_topology("glm-deep", _GLM), name="GLM-5.3-Flash")
+    deepseek = replace(_topology("deepseek-deep", _DEEPSEEK), name="DeepSeek-V4-Flash")
+    for topology, caching in (glm, False), (glm, True), (deepseek, True), (_gpt_oss(), True):
         for requests in 256, 2560:
-            yield from _allocate_lines(backend, vllm, requests, caching)
+            yield from _allocate_lines(backend, vllm, topology, requests, caching)
 
 
-def _allocate_lines(backend: Backend, vllm: Any, count: int, caching: bool) -> list[Line]:
+def _allocate_lines(
+    backend: Backend, vllm: Any, topology: Topology, count: int, caching: bool
+) -> list[Line]:
     """Ours also builds the step's tables and slot mappings, which vLLM leaves to its workers."""
     from multikv_conformance.backends.vllm.engine import Engine
 
     options = replace(_OPTIONS, prefix_caching=caching)
-    planned = backend.plan(_topology("glm-deep", _GLM), options)
+    planned = backend.plan(topology, options)
     planned = replace(planned, num_blocks=count * 128)
     allocator, engine = backend.allocator(planned, options), Engine(vllm, planned, options)
     manager, requests = engine.blocks, []
@@ -128,7 +139,7 @@ def _allocate_lines(backend: Backend, vllm: Any, count: int, caching: bool) -> l
             for request in requests:
                 advance(request, 1)
 
-    work = f"Allocator step, GLM-5.3-Flash, {count:,} requests{', prefix caching' * caching}"
+    work = f"Allocator step, {topology.name}, {count:,} requests{', prefix caching' * caching}"
     peer = Peer(f"vLLM {vllm.version}", theirs, Target(5, faster=True))
     lines = race(work, ours, peer, calls=_STEPS)
     paged = [number for number, group in enumerate(planned.groups) if group.keep != "state"]

@@ -7,7 +7,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import chain
-from math import lcm
+from math import gcd, lcm
 
 import numpy as np
 
@@ -67,10 +67,7 @@ class TableAllocator:
         self._groups = Container(GroupId, self._rules)
         self._options = options
         sizes = {group.block_tokens for group in plan.groups}
-        self._hit_multiple = lcm(*sizes)
-        self._digest_steps = [
-            size for size in sizes if all(size % other for other in sizes if other < size)
-        ]
+        self._hit_multiple, self._digest_step = lcm(*sizes), gcd(*sizes)
         self._requests: dict[str, _Request] = {}
 
     def admit(self, request: str, prompt: Sequence[int]) -> int:
@@ -89,7 +86,10 @@ class TableAllocator:
         end_array = np.array(ends, np.int64)
         spans = Spans(np.array(starts, np.int64), end_array - drafts, end_array)
         forked = np.array([request.forked for request in requests])
-        rows = list(zip(*[request.rows for request in requests], strict=True))
+        by_request: list[Row] = []
+        for request in requests:
+            by_request += request.rows
+        rows = [by_request[rule.number :: len(self._rules)] for rule in self._rules]
         claims = sorted(chain.from_iterable(rule.claims(spans, forked) for rule in self._rules))
         self._require_room(claims, rows)
 
@@ -209,7 +209,7 @@ class TableAllocator:
     def _find_hit(self, prompt: Sequence[int], longest: int) -> tuple[int, list[Row]]:
         if not self._options.prefix_caching:
             return 0, self._empty_rows()
-        digests = PrefixHash().advance(prompt, 0, longest, self._digest_steps)
+        digests = PrefixHash().advance(prompt, 0, longest, self._digest_step)
         lengths: Sequence[int] = range(self._hit_multiple, longest + 1, self._hit_multiple)
         for rule in self._rules:
             lengths = rule.hits(lengths, digests)
@@ -275,7 +275,7 @@ class TableAllocator:
         span = start, end - request.drafts, end
         digests: Digests = {}
         if self._options.prefix_caching:
-            digests = request.prefix.advance(request.tokens, start, length, self._digest_steps)
+            digests = request.prefix.advance(request.tokens, start, length, self._digest_step)
         for rule in rules:
             rule.settle(request.rows[rule.number], span, length, digests)
 

@@ -1,6 +1,6 @@
 """Names for token prefixes, under which blocks are filed."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from copy import copy
 from hashlib import sha256
 from typing import TypeAlias
@@ -15,9 +15,9 @@ class PrefixHash:
     A digest depends on the tokens alone, and not on the pieces in which they came.
 
     >>> tokens, in_pieces = [5, 6, 7, 8], PrefixHash()
-    >>> list(in_pieces.advance(tokens, 0, 3, [1]))
+    >>> list(in_pieces.advance(tokens, 0, 3, 1))
     [1, 2, 3]
-    >>> in_pieces.advance(tokens, 3, 4, [2]) == PrefixHash().advance(tokens, 0, 4, [4])
+    >>> in_pieces.advance(tokens, 3, 4, 2) == PrefixHash().advance(tokens, 0, 4, 4)
     True
     """
 
@@ -27,13 +27,10 @@ class PrefixHash:
         self._hash = sha256()
         self._read = 0
 
-    def advance(self, tokens: Sequence[int], start: int, end: int, steps: Iterable[int]) -> Digests:
-        """The digest at each multiple of one of `steps`, above `start` and up to `end`."""
-        lengths: set[int] = set()
-        for step in steps:
-            lengths.update(range(start - start % step + step, end + 1, step))
+    def advance(self, tokens: Sequence[int], start: int, end: int, step: int) -> Digests:
+        """The digest at each multiple of `step`, above `start` and up to `end`."""
         digests = {}
-        for length in sorted(lengths):
+        for length in range(start - start % step + step, end + 1, step):
             self._hash.update(b"%d," * (length - self._read) % tuple(tokens[self._read : length]))
             self._read = length
             digests[length] = self._hash.digest()

@@ -26,9 +26,9 @@ def map_slots_with_numpy(
     sizes = ends - starts
     chunks = np.arange(len(sizes)).repeat(sizes)
     positions = np.arange(len(chunks)) + (ends - sizes.cumsum())[chunks]
-    columns, places = np.divmod(positions, block_tokens)
-    blocks = table[chunks, 0 if ring else columns].astype(np.int64)
-    slots: NDArray[np.int64] = blocks * block_tokens + places
+    columns = positions // block_tokens
+    blocks = table[chunks, 0 if ring else columns]
+    slots: NDArray[np.int64] = positions + (blocks - columns) * block_tokens
     if ring:
         slots[positions < ends[chunks] - block_tokens] = 0
     return slots

@@ -7,7 +7,7 @@ first picks out those that do, from the lengths of the whole batch at once.
 from abc import ABC, abstractmethod
 from array import array
 from collections.abc import Sequence
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,6 +20,7 @@ from multikv_optimized.slots import Lengths, MapSlots
 
 Row: TypeAlias = "array[int]"
 Mask: TypeAlias = NDArray[np.bool_]
+_Position = TypeVar("_Position", int, Lengths)
 
 Claim: TypeAlias = tuple[int, int, bool, int]
 """A chunk's place in the batch, a group's number, whether the step writes to a last block that may
@@ -42,14 +43,15 @@ def new_row(blocks: Sequence[int] = ()) -> Row:
 
 def stack(rows: Sequence[Row]) -> Table:
     """A copy of the rows, padded with 0 to the widest."""
-    widths = set(map(len, rows))
-    widest = max(widths)
-    if len(widths) == 1:
-        joined = bytearray().join(rows)
-    else:
-        row_bytes = widest * rows[0].itemsize
-        joined = bytearray().join([row.tobytes().ljust(row_bytes, b"\0") for row in rows])
-    return np.frombuffer(joined, np.int32).reshape(len(rows), widest)
+    widths = list(map(len, rows))
+    distinct = set(widths)
+    widest = max(distinct)
+    pieces: list[Row | bytes] = list(rows)
+    if len(distinct) > 1:
+        padding = {width: bytes(rows[0].itemsize * (widest - width)) for width in distinct}
+        pieces += rows
+        pieces[::2], pieces[1::2] = rows, map(padding.__getitem__, widths)
+    return np.frombuffer(bytearray().join(pieces), np.int32).reshape(len(rows), widest)
 
 
 class GroupRule(ABC):
@@ -149,38 +151,32 @@ class PagedRule(GroupRule):
         return self._map_slots(table, spans.starts, spans.ends, self.block_tokens, False)
 
     def unsettled(self, spans: Spans) -> list[int]:
-        starts, _, ends = spans
-        due = starts // self.block_tokens < ends // self.block_tokens
-        due &= self._options.prefix_caching
-        if span := self._group.span:
-            due |= self._first_columns(starts, span) < self._first_columns(ends, span)
-        return _places(due)
+        bounds = np.array((spans.starts, spans.ends))
+        # The columns filed and those released: the sum rises when either does.
+        filed = bounds // self.block_tokens if self._options.prefix_caching else 0
+        before, after = filed + self._first_column(bounds)
+        return _places(before < after)
 
     def settle(self, row: Row, span: tuple[int, int, int], length: int, digests: Digests) -> None:
-        start, block_tokens = span[0], self.block_tokens
-        if digests:
-            for column in range(start // block_tokens, length // block_tokens):
-                self.pool.file(row[column], digests[(column + 1) * block_tokens] + self._tag)
+        pool, block_tokens = self.pool, self.block_tokens
+        for end in digests:
+            if end % block_tokens == 0:
+                pool.file(row[end // block_tokens - 1], digests[end] + self._tag)
         while (len(row) - 1) * block_tokens >= length:
-            self.pool.release(row.pop())
+            pool.release(row.pop())
         column = self._first_column(length) - 1
         while column >= 0 and row[column]:
-            self.pool.release(row[column])
+            pool.release(row[column])
             row[column] = 0
             column -= 1
 
-    def _first_column(self, position: int) -> int:
+    def _first_column(self, position: _Position) -> _Position:
         """The column of the first token that `position` sees."""
         span = self._group.span
         if span is None:
-            return 0
-        behind = span - 1 if self._group.keep == "window" else position % span
-        return max(position - behind, 0) // self.block_tokens
-
-    def _first_columns(self, positions: Lengths, span: int) -> Lengths:
-        behind = span - 1 if self._group.keep == "window" else positions % span
-        first: Lengths = np.maximum(positions - behind, 0)
-        return first // self.block_tokens
+            return 0 * position
+        first = position - (span - 1 if self._group.keep == "window" else position % span)
+        return first * (first > 0) // self.block_tokens
 
 
 class _OneBlockRule(GroupRule):
