@@ -1,22 +1,8 @@
 """The index level. Every answer comes from scanning the entries."""
 
-from multikv_contract import (
-    Container,
-    Entry,
-    FlatIndex,
-    GroupId,
-    Location,
-    PagedSlot,
-    Plan,
-    RecurrentSlot,
-    StateCache,
-    Step,
-    Table,
-    Topology,
-    UnknownCache,
-    require,
-)
-from multikv_contract.errors import suggestion
+from multikv_contract import Entry, Location, Plan, StateCache, Step, Table, Topology
+from multikv_contract.places import Container, FlatIndex, GroupId, PagedSlot, RecurrentSlot, require
+from multikv_contract.errors import UnknownCache, suggestion
 
 
 def list_entries(topology: Topology, plan: Plan) -> list[Entry]:
@@ -44,38 +30,20 @@ def list_entries(topology: Topology, plan: Plan) -> list[Entry]:
 
 
 class ScanningIndex:
-    """docs/index.md shows every accessor at work."""
+    """docs/index.md shows every accessor at work. A group of states counts like any other."""
 
     def __init__(self, topology: Topology, plan: Plan) -> None:
         self.entries = list_entries(topology, plan)
+        paged = [entry for entry in self.entries if entry.payload == "paged"]
+        self.size = len(self.entries)
+        self.num_groups = len({entry.group for entry in self.entries})
+        self.num_paged_groups = len({entry.group for entry in paged})
         self.num_published_groups = len(plan.groups)
+        self.num_paged = len(paged)
+        self.num_recurrent = self.size - len(paged)
+        self.first_name = self.entries[0].name
         self._borrows = topology.borrows
         self._tables: list[Table] = []
-
-    @property
-    def size(self) -> int:
-        return len(self.entries)
-
-    @property
-    def num_groups(self) -> int:
-        """Over every cache: a group of states counts like any other."""
-        return len({entry.group for entry in self.entries})
-
-    @property
-    def num_paged_groups(self) -> int:
-        return len({entry.group for entry in self.entries if entry.payload == "paged"})
-
-    @property
-    def num_paged(self) -> int:
-        return sum(entry.payload == "paged" for entry in self.entries)
-
-    @property
-    def num_recurrent(self) -> int:
-        return sum(entry.payload == "recurrent" for entry in self.entries)
-
-    @property
-    def first_name(self) -> str:
-        return self.entries[0].name
 
     @property
     def num_group_block_tables(self) -> int:

@@ -6,17 +6,8 @@ from typing import Generic, TypeVar
 import torch
 from torch import Tensor
 
-from multikv_contract import (
-    Dtype,
-    Group,
-    GroupId,
-    IncompatiblePages,
-    Page,
-    PagedCache,
-    Plan,
-    StateCache,
-    Unsupported,
-)
+from multikv_contract import Dtype, Group, GroupId, Page, PagedCache, Plan, StateCache
+from multikv_contract.errors import IncompatiblePages, Unsupported
 from multikv_reference.sizes import DTYPE_BYTES, head_width, heads, row_bytes, tensor_bytes
 
 MOST_PAGES = 2**18
@@ -66,11 +57,6 @@ def save(view: Tensor, dtype: Dtype, numbers: Tensor) -> None:
 
 def check_no_overlap(plan: Plan) -> None:
     """Two pages may share bytes only as the same block of different groups in one pool."""
-    if (
-        sum(len(g.caches) * (plan.num_blocks or g.num_blocks or 0) for g in plan.groups)
-        > MOST_PAGES
-    ):
-        raise Unsupported(f"the reference's store lists every page, up to {MOST_PAGES}")
     spans = []
     for number, group in enumerate(plan.groups):
         for name in group.caches:
@@ -78,6 +64,8 @@ def check_no_overlap(plan: Plan) -> None:
             for block in range(plan.num_blocks or group.num_blocks or 0):
                 start = page.offset + block * page.stride
                 spans.append((start, start + page.bytes, block, number, name))
+                if len(spans) > MOST_PAGES:
+                    raise Unsupported(f"the reference's store lists every page, up to {MOST_PAGES}")
     still_open: list[tuple[int, int, int, str]] = []
     for start, end, block, number, name in sorted(spans):
         still_open = [other for other in still_open if other[0] > start]

@@ -6,23 +6,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from multikv_contract import (
-    Container,
-    Index,
-    KvCache,
-    PagedCache,
-    PagedSlot,
-    Plan,
-    Pooled,
-    Pooling,
-    Reading,
-    RecurrentSlot,
-    Selection,
-    StateCache,
-    Step,
-    Topology,
-    Unsupported,
-)
+from multikv_contract import Container, Index, PagedSlot, Plan, RecurrentSlot, Step, Unsupported
+from multikv_contract.store import Pooled, Pooling, Reading, Selection
+from multikv_contract.topology import KvCache, PagedCache, StateCache, Topology
 from multikv_reference.arithmetic import attention, best_rows, delta_rule, pooled_row
 from multikv_reference.pages import C, Pages, check_no_overlap, load, row_view, save, tensor_view
 from multikv_reference.sizes import DTYPE_BYTES, head_width, heads, row_bytes
@@ -55,12 +41,11 @@ class RowStore:
             paged.append(Pages(cache, entry.group, group, plan.pages[cache.name], memory))
         self._paged, self._states = Container(PagedSlot, paged), Container(RecurrentSlot, states)
         self._index = index
-        self._step = Step([], [], [], [], [])
-        self._tokens: list[Token] = []
 
     def begin(self, step: Step) -> None:
         self._index.attach(step)
-        self._step, self._tokens = step, []
+        self._step = step
+        self._tokens: list[Token] = []
         for chunk, (start, end) in enumerate(zip(step.starts, step.ends, strict=True)):
             for position in range(start, end):
                 self._tokens.append(Token(len(self._tokens), chunk, position))
@@ -119,9 +104,9 @@ class RowStore:
     ) -> Tensor:
         first = self._paged[readings[0].slot].cache
         if isinstance(first, KvCache):
-            key, value = slice(0, first.key_dim), slice(first.key_dim, None)
+            key, value = slice(first.key_dim), slice(first.key_dim, None)
         else:
-            key, value = slice(None), slice(0, value_dim)
+            key, value = slice(None), slice(value_dim)
         results = []
         for token in self._tokens:
             rows = [torch.zeros(0)]
@@ -132,7 +117,7 @@ class RowStore:
                     wanted = selection.rows[token.number, : selection.counts[token.number]].tolist()
                 rows += [self._row(pages, token.chunk, row) for row in wanted]
             seen = torch.cat(rows).view(len(rows) - 1, heads(first), head_width(first))
-            query = queries[token.number] * scale
+            query = queries[token.number].float() * scale
             results.append(attention(query, seen[..., key], seen[..., value], sinks))
         return torch.stack(results)
 

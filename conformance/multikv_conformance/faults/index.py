@@ -9,9 +9,9 @@ from multikv_reference.index import ScanningIndex
 class NamelessStates(ScanningIndex):
     """States have no names, so `num_groups`, which counts by name, leaves their group out."""
 
-    @property
-    def num_groups(self) -> int:
-        return len({entry.group for entry in self.entries if entry.payload == "paged"})
+    def __init__(self, topology: Topology, plan: Plan) -> None:
+        super().__init__(topology, plan)
+        self.num_groups = self.num_paged_groups
 
     def find(self, name: str) -> FlatIndex:
         flat = super().find(name)
