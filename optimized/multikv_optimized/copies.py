@@ -4,12 +4,13 @@ from collections.abc import Iterator, Sequence
 
 from multikv_contract import BadInput, Container, Copy, Group, GroupId, Plan
 from multikv_optimized.kernels.protocol import Move
+from multikv_optimized.overlap import pool_blocks
 
 
 class Copier:
     def __init__(self, plan: Plan) -> None:
         self._extents = Container(GroupId, (_extents(plan, group) for group in plan.groups))
-        self._counts = [group.num_blocks or plan.num_blocks or 0 for group in plan.groups]
+        self._counts = pool_blocks(plan)
 
     def waves(self, copies: Sequence[Copy]) -> Iterator[list[Move]]:
         """Splits the copies, in order, wherever one depends on an earlier one."""

@@ -31,7 +31,7 @@ from multikv_optimized.kernels import geometry
 from multikv_optimized.kernels.batch import Batch, closing_tokens, pooled_runs
 from multikv_optimized.kernels.geometry import LONGEST, Rows, States
 from multikv_optimized.kernels.protocol import Kernels
-from multikv_optimized.overlap import check_overlap
+from multikv_optimized.overlap import check_overlap, pool_blocks
 
 
 class PoolStore:
@@ -43,13 +43,12 @@ class PoolStore:
         if memory.dtype != torch.uint8 or memory.ndim != 1 or not memory.is_contiguous():
             raise BadInput("must be a contiguous vector of uint8", "memory")
         check_overlap(plan)
-        caches = {cache.name: cache for cache in topology.caches}
+        caches, blocks = {cache.name: cache for cache in topology.caches}, pool_blocks(plan)
         paged: list[Rows] = []
         recurrent: list[list[States]] = []
         for entry in sorted(index.entries, key=lambda entry: entry.slot.value):
             cache, page = caches[entry.name], plan.pages[entry.name]
-            group = plan.groups[entry.group.value]
-            num_blocks = group.num_blocks or plan.num_blocks or 0
+            group, num_blocks = plan.groups[entry.group.value], blocks[entry.group.value]
             end = page.offset + (num_blocks - 1) * page.stride + page.bytes
             if end > len(memory):
                 cause = f"has {len(memory)} bytes, and the last page of {cache.name} ends at {end}"
@@ -79,7 +78,7 @@ class PoolStore:
         cache = self._paged[slot].usable()
         dtype = torch.float32 if rows.dtype == torch.float32 else cache.dtype
         rows = self._new_rows(cache, rows, dtype)
-        if rows.shape[0]:
+        if len(rows):
             self._kernels.write(cache, rows)
 
     def pool(self, slot: PagedSlot, rows: Tensor, pooling: Pooling) -> Tensor:
@@ -88,6 +87,8 @@ class PoolStore:
         ratio, bias, channels = pooling.ratio, pooling.bias, cache.width
         if not 1 <= ratio <= LONGEST or pooling.again < 0:
             raise BadInput(f"needs a ratio from 1 to {LONGEST}, and again of 0 or more", "pooling")
+        if pooling.overlap and bias is None:
+            raise BadInput("is needed for an overlap", "bias")
         if bias is not None:
             bias = self._given("bias", bias, (ratio, None))
             channels, odd = divmod(bias.shape[1], 2 if pooling.overlap else 1)
@@ -95,8 +96,7 @@ class PoolStore:
                 raise BadInput(f"is more than half as wide as a row of {cache.name}", "bias")
             if odd:
                 raise BadInput("must have an even width for an overlap", "bias")
-        overlap = pooling.overlap and bias is not None
-        pooling = Pooling(ratio, bias, overlap, min(pooling.again, LONGEST))
+        pooling = Pooling(ratio, bias, pooling.overlap, min(pooling.again, LONGEST))
         runs = self._batch[pooled_runs, cache.retention.tokens_per_row, ratio, pooling.again]
         out = self._empty(len(runs), channels)
         if out.numel():
@@ -114,15 +114,13 @@ class PoolStore:
             raise BadInput(f"need a head, and a width from 1 to {cache.width}", "queries")
         if cache.padded and dim > cache.head_width:
             raise Unsupported(f"{cache.name}: a key would span the padding between two heads")
-        if k < 0:
-            raise BadInput("must be at least 0", "k")
+        if k < 1:
+            raise BadInput("must be at least 1", "k")
         out = Selection(
             self._empty(tokens, k, dtype=torch.int32), self._empty(tokens, dtype=torch.int32)
         )
-        if tokens and k:
+        if tokens:
             self._kernels.select(cache, queries, weights, out)
-        else:
-            out.counts.zero_()
         return out
 
     def attend(
@@ -214,11 +212,11 @@ class PoolStore:
         return cache
 
     def _loose(self, keys: Pooled) -> Rows:
-        if keys.tokens_per_row < 1:
-            raise BadInput("must be at least 1", "keys.tokens_per_row")
+        if not 1 <= keys.tokens_per_row <= LONGEST:
+            raise BadInput(f"must be from 1 to {LONGEST}", "keys.tokens_per_row")
         count = int((self._batch.ends // keys.tokens_per_row).sum())
         rows = self._given("keys.rows", keys.rows, (count, None))
-        return geometry.loose_rows(rows, min(keys.tokens_per_row, LONGEST + 1))
+        return geometry.loose_rows(rows, keys.tokens_per_row)
 
     def _state(self, slot: RecurrentSlot, tensor: int) -> States:
         tensors = self._recurrent[slot]
@@ -254,9 +252,7 @@ class PoolStore:
         ):
             wanted = ", ".join("any" if size is None else str(size) for size in shape)
             raise BadInput(f"must be [{wanted}], not {list(found)}", field)
-        if tensor.dtype != dtype or tensor.device != self._device:
-            tensor = tensor.to(self._device, dtype)
-        return tensor.contiguous()
+        return tensor.to(self._device, dtype).contiguous()
 
     def _empty(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
         return torch.empty(shape, dtype=dtype, device=self._device)
