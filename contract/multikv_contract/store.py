@@ -10,6 +10,9 @@ window, above `p - span`, or, in a chunk, at least `p // span * span`. The cache
 
 In a page, rows stand in order, and in a row the heads, each `row_bytes` apart if that is set.
 Arithmetic is float32. What a store keeps it first rounds to the cache's dtype, as torch does.
+
+An argument may be a strided view, and is not changed. It is float32, except that `rows` may have
+their cache's dtype, the queries of `attend` 16 bits, and the values of `taps` int64.
 """
 
 from collections.abc import Sequence

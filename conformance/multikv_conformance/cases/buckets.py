@@ -35,6 +35,17 @@ def bucketed_caches(random: Random, *, few: bool) -> list[Cache]:
     return caches[:6] if few else caches
 
 
+def tight_caches(random: Random) -> list[Cache]:
+    """Pages of a few bytes in few buckets: the best width is often one byte from a rival's."""
+    retentions = ({}, _WINDOW, {"keep": "ring"})[: random.randint(1, 3)]
+    largest = random.choice((2, 3, 5, 9))
+    columns = [
+        (1, _paged(random.randint(1, largest), 1, "latent", **random.choice(retentions)))
+        for _ in range(random.randint(3, 6))
+    ]
+    return list(_rules(*columns).caches)
+
+
 def _cache(random: Random, kind: str, keep: Any, span: int | None, shared: dict[str, Any]) -> Cache:
     size = random.randint(1, 7)
     fields: dict[str, Any] = shared | {"name": "column", "layer": 0}

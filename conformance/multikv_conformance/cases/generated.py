@@ -12,7 +12,7 @@ from typing import Any, cast
 from hypothesis import strategies as st
 
 from multikv_conformance.backends.candidate import REFERENCE
-from multikv_conformance.cases.buckets import bucketed_caches
+from multikv_conformance.cases.buckets import bucketed_caches, tight_caches
 from multikv_conformance.judges.measures import memory_for, pools_of, without_memory_limit
 from multikv_contract import (
     Cache,
@@ -31,7 +31,7 @@ from multikv_reference.sizes import buckets, content_bytes, page_bytes, row_byte
 
 RANDOMS = st.builds(Random, st.integers(0, 2**32))
 _DTYPES = ("float32", "bfloat16", "bfloat16", "float16", "float8_e4m3fn", "float8_e5m2", "uint8")
-_RULES = {"vllm": 4, "optimal": 2}  # how much more there is to get wrong in a plan
+_RULES = {"vllm": 4, "optimal": 3}  # how much more there is to get wrong in a plan
 _INTEGERS = ("int8", "int32", "int64")
 _PATTERNS = ("1", "1", "10", "01", "1110", "0001", "110", "100000000000", "011111111111")
 
@@ -131,7 +131,9 @@ def _case(random: Random, policies: Sequence[str], layouts: Sequence[str], runs:
     weights = [1 if runs else _RULES.get(name, 1) for name in policies]
     policy = cast(Policy, random.choices(policies, weights)[0])
     most_caches = 5 if runs else _one_of(random, 5, 6, 30) if policy == "optimal" else 60
-    if runs or policy == "published" or random.random() < 0.3:
+    if policy == "optimal" and not runs and random.random() < 0.4:
+        caches = tight_caches(random)
+    elif runs or policy == "published" or random.random() < 0.3:
         caches = _layered_caches(random, most_caches, _DTYPES if runs else _DTYPES + _INTEGERS)
     else:
         caches = bucketed_caches(random, few=policy == "optimal" and random.random() < 0.8)

@@ -5,17 +5,18 @@ from typing import Any
 from multikv_contract import Cache, KvCache, LatentCache, StateCache, StateTensor, Topology
 
 
-def _topology(name: str, *groups: list[Cache], borrows: dict[str, str]) -> Topology:
+def published(name: str, *groups: list[Cache], borrows: dict[str, str] | None = None) -> Topology:
+    """A topology that publishes these groups."""
     caches = sorted((cache for group in groups for cache in group), key=lambda cache: cache.layer)
     names = tuple(tuple(cache.name for cache in group) for group in groups)
-    return Topology(name=name, caches=tuple(caches), groups=names, borrows=borrows)
+    return Topology(name=name, caches=tuple(caches), groups=names, borrows=borrows or {})
 
 
-def _kv(name: str, layer: int, **fields: Any) -> KvCache:
+def kv(name: str, layer: int, **fields: Any) -> KvCache:
     return KvCache(name=f"layers.{layer}.{name}", layer=layer, **fields)
 
 
-def _latent(name: str, layer: int, **fields: Any) -> LatentCache:
+def latent(name: str, layer: int, **fields: Any) -> LatentCache:
     return LatentCache(name=f"layers.{layer}.{name}", layer=layer, **fields)
 
 
@@ -28,17 +29,17 @@ def _state(layer: int, **fields: Any) -> StateCache:
     return StateCache(name=f"layers.{layer}.state", layer=layer, tensors=tensors, **fields)
 
 
-AWKWARD = _topology(
+AWKWARD = published(
     "awkward",
     [_state(4, block_tokens=4, page_bytes=264), _state(0, block_tokens=4, page_bytes=264)],
     [
-        _kv("attn", 1, heads=2, key_dim=8, value_dim=4, dtype="bfloat16", block_tokens=6),
-        _latent("side", 1, dim=12, row_bytes=16, tokens_per_row=2, dtype="uint8", block_tokens=6),
+        kv("attn", 1, heads=2, key_dim=8, value_dim=4, dtype="bfloat16", block_tokens=6),
+        latent("side", 1, dim=12, row_bytes=16, tokens_per_row=2, dtype="uint8", block_tokens=6),
     ],
-    [_latent("chunk", 2, dim=8, dtype="float8_e4m3fn", keep="chunk", span=12, block_tokens=4)],
-    [_latent("ring", 2, dim=8, dtype="float16", keep="ring", block_tokens=12, page_align=72)],
+    [latent("chunk", 2, dim=8, dtype="float8_e4m3fn", keep="chunk", span=12, block_tokens=4)],
+    [latent("ring", 2, dim=8, dtype="float16", keep="ring", block_tokens=12, page_align=72)],
     [
-        _kv(
+        kv(
             "attn",
             5,
             heads=1,
@@ -54,27 +55,24 @@ AWKWARD = _topology(
 )
 
 # Windows and chunks that `hybrid: false` puts in one group with a cache that keeps all.
-PROMOTED = _topology(
+PROMOTED = published(
     "promoted",
-    [_kv("attn", 0, heads=1, key_dim=8, dtype="float32", keep="window", span=5, block_tokens=8)],
-    [_kv("attn", 1, heads=2, key_dim=8, dtype="float32", block_tokens=4)],
-    [_latent("attn", 2, dim=8, dtype="float32", keep="chunk", span=8, block_tokens=2)],
-    borrows={},
+    [kv("attn", 0, heads=1, key_dim=8, dtype="float32", keep="window", span=5, block_tokens=8)],
+    [kv("attn", 1, heads=2, key_dim=8, dtype="float32", block_tokens=4)],
+    [latent("attn", 2, dim=8, dtype="float32", keep="chunk", span=8, block_tokens=2)],
 )
 
 # Blocks of one token, so that every length is a boundary.
-ONE_TOKEN = _topology(
+ONE_TOKEN = published(
     "one-token",
-    [_latent("attn", 0, dim=8, dtype="float32", block_tokens=1)],
-    [_latent("attn", 1, dim=8, dtype="float32", keep="window", span=5, block_tokens=1)],
-    borrows={},
+    [latent("attn", 0, dim=8, dtype="float32", block_tokens=1)],
+    [latent("attn", 1, dim=8, dtype="float32", keep="window", span=5, block_tokens=1)],
 )
 
 # A gibibyte between blocks, so that offsets pass 32 bits, in bytes and in elements.
-FAR_APART = _topology(
+FAR_APART = published(
     "far-apart",
-    [_latent("attn", 0, dim=8, dtype="float32", block_tokens=8, stride_align=2**30)],
+    [latent("attn", 0, dim=8, dtype="float32", block_tokens=8, stride_align=2**30)],
     [_state(1, block_tokens=8)],
-    [_kv("attn", 2, heads=1, key_dim=8, dtype="bfloat16", block_tokens=16)],
-    borrows={},
+    [kv("attn", 2, heads=1, key_dim=8, dtype="bfloat16", block_tokens=16)],
 )

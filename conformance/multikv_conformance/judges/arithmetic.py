@@ -11,24 +11,40 @@ from torch import Tensor
 
 from multikv_conformance.backends.candidate import REFERENCE
 from multikv_conformance.judges.allocate import Stepped
+from multikv_conformance.judges.arguments import Arguments
 from multikv_conformance.judges.dirty import DirtyStore
-from multikv_conformance.judges.finding import mismatch
+from multikv_conformance.judges.finding import Finding, Mismatch, mismatch
 from multikv_conformance.judges.replay import steps
 from multikv_conformance.judges.tags import key_dim
 from multikv_conformance.judges.trial import Trial
-from multikv_contract import LatentCache, PagedCache, Pooled, Pooling, Reading, StateCache, Topology
-from multikv_reference.sizes import head_width, heads
+from multikv_contract import (
+    LatentCache,
+    PagedCache,
+    PagedSlot,
+    Pooled,
+    Pooling,
+    Reading,
+    Selection,
+    StateCache,
+    Topology,
+)
+from multikv_reference.sizes import DTYPE_BYTES, head_width, heads, row_bytes
 
 TOLERANCE = 1e-3
 _RULE = f"Arithmetic is float32, within {TOLERANCE}, on numbers rounded to the cache's dtype."
+_FEW_TOKENS = 8
+_MOST_READING = 64  # tokens of a step. A longer one only writes, for the reference is slow.
+_SHARING_A_HEAD = (1, 68, 4, 12, 20)
 Results = Iterator[tuple[str, Tensor]]
 
 
 def check_arithmetic(trial: Trial) -> None:
     """Both stores run the same operations on the case's steps."""
     case, backends = trial.case, (trial.candidate.backend, REFERENCE)
+    narrows = trial.candidate.arguments[0] != "--exec"
     runs = [
-        _Run(DirtyStore(b, case.topology, case.options, trial.plan), b.device) for b in backends
+        _Run(DirtyStore(b, case.topology, case.options, trial.plan), Arguments(b.device, narrows))
+        for b in backends
     ]
     for _, stepped in steps(trial):
         results = (run.results(case.topology, stepped) for run in runs)
@@ -44,61 +60,87 @@ def check_arithmetic(trial: Trial) -> None:
 
 
 class _Run:
-    def __init__(self, dirty: DirtyStore, device: str) -> None:
-        self._dirty, self._store, self._device = dirty, dirty.store, device
-        self._random = torch.Generator().manual_seed(0)
+    def __init__(self, dirty: DirtyStore, arguments: Arguments) -> None:
+        self._dirty, self._store, self._draw = dirty, dirty.store, arguments
+        self._steps = 0
 
     def results(
         self, topology: Topology, stepped: Stepped
     ) -> Iterator[tuple[str, tuple[str, Tensor]]]:
         self._dirty.begin(stepped)
+        self._steps += 1
+        self._draw.awkward = self._steps % 2 == 0
         self._spans = list(zip(stepped.step.starts, stepped.step.ends, strict=True))
         self._tokens = sum(end - start for start, end in self._spans)
         for cache in topology.caches:
             own = self._state(cache) if isinstance(cache, StateCache) else self._paged(cache)
             yield from ((cache.name, result) for result in own)
-        keys = Pooled(self._whole(sum(end // 2 for _, end in self._spans), 4), 2)
-        queries, weights = self._whole(self._tokens, 2, 4) - 2, self._whole(self._tokens, 2) - 1
-        selection = self._store.select(keys, queries, weights, 2)
-        yield "pooled keys", ("selected rows", selection.rows)
-        yield "pooled keys", ("selected counts", selection.counts)
+            if not self._draw.are_unchanged():
+                difference = f"an operation at {stepped.subject} changed one of its arguments"
+                raise Mismatch(Finding("store", cache.name, difference, "A store only reads them."))
+        if self._tokens <= _MOST_READING:
+            keys = Pooled(self._draw.whole(sum(end // 2 for _, end in self._spans), 20), 2)
+            yield from (("pooled keys", result) for result in _parts(self._select(keys, 20)))
 
     def _paged(self, cache: PagedCache) -> Results:
-        store, slot = self._store, self._dirty.index.resolve(cache.name).paged
+        store, slot, draw = self._store, self._dirty.index.resolve(cache.name).paged, self._draw
         run, width = cache.tokens_per_row, heads(cache) * head_width(cache)
         count = sum(end // run - start // run for start, end in self._spans)
-        rows = (self._normal if "float" in cache.dtype else self._whole)(count, width)
+        numbers = draw.normal if "float" in cache.dtype else draw.whole
+        rows = numbers(count, width, narrow=getattr(torch, cache.dtype))
         if cache.keep in ("all", "ring"):
-            bias = self._normal(2, 4)
+            gates = width // 4 * 2
             yield "mean pool", store.pool(slot, rows, Pooling(3))
-            yield "gated pool", store.pool(slot, rows, Pooling(2, bias))
-            yield "overlapping pool", store.pool(slot, rows, Pooling(2, bias, overlap=True))
+            yield "gated pool", store.pool(slot, rows, Pooling(2, draw.normal(2, gates)))
+            long = 18 if cache.keep == "all" and max(end for _, end in self._spans) >= 36 else 2
+            overlapping = Pooling(long, draw.normal(long, gates), overlap=True, again=long - 2)
+            yield "overlapping pool", store.pool(slot, rows, overlapping)
         store.write(slot, rows)
-        if cache.keep != "ring":
-            queries = self._normal(self._tokens, 2 * heads(cache), key_dim(cache))
-            sinks = self._normal(2 * heads(cache))
-            value_dim = cache.dim - 3 if isinstance(cache, LatentCache) else None
-            yield "attend", store.attend(queries, [Reading(slot)], 0.3, None, value_dim)
-            yield "attend with sinks", store.attend(queries, [Reading(slot)] * 2, 0.3, sinks)
+        if cache.keep != "ring" and self._tokens <= _MOST_READING:
+            yield from self._attend(cache, slot)
+
+    def _attend(self, cache: PagedCache, slot: PagedSlot) -> Results:
+        store, turn, reading = self._store, self._steps + cache.layer, Reading(slot)
+        shares = _SHARING_A_HEAD if self._tokens <= _FEW_TOKENS else (2, 3)
+        query_heads = heads(cache) * shares[turn % len(shares)]
+        narrow = torch.float16 if cache.dtype == "float16" else torch.bfloat16
+        queries = self._draw.normal(self._tokens, query_heads, key_dim(cache), narrow=narrow)
+        sinks = self._draw.normal(query_heads)
+        value_dim = cache.dim - 3 if isinstance(cache, LatentCache) else None
+        yield "attend", store.attend(queries, [reading], 0.3, None, value_dim)
+        if self._tokens > _FEW_TOKENS:
+            return
+        readings = [reading, reading]
+        if "float" not in cache.dtype:  # whole numbers, so that no rounding decides a selection
+            is_padded = row_bytes(cache) > head_width(cache) * DTYPE_BYTES[cache.dtype]
+            selection = self._select(slot, head_width(cache) * (1 if is_padded else heads(cache)))
+            yield from _parts(selection)
+            readings[1] = Reading(slot, selection)
+        yield "attend with sinks", store.attend(queries, readings, 0.3, sinks)
+
+    def _select(self, keys: PagedSlot | Pooled, width: int) -> Selection:
+        """Weights and products of both signs, and a k below and above what a token sees."""
+        queries = self._draw.whole(self._tokens, 3, width, least=-2)
+        weights = self._draw.whole(self._tokens, 3, least=-1)
+        return self._store.select(keys, queries, weights, (2, 70)[self._steps % 2])
 
     def _state(self, cache: StateCache) -> Results:
-        store, slot = self._store, self._dirty.index.resolve(cache.name).recurrent
+        store, slot, draw = self._store, self._dirty.index.resolve(cache.name).recurrent, self._draw
         for number, tensor in enumerate(cache.tensors):
             if len(tensor.shape) == 3:
                 count, keys, values = tensor.shape
                 decays = keys if cache.layer else 1  # one for each key, or one for the head
-                widths = (keys, keys, values, decays, 1)
-                q, k, v, decay, beta = (self._normal(self._tokens, count, n) for n in widths)
-                inputs = q, k / keys, v, -decay.abs(), beta[..., 0].sigmoid()
-                yield "delta", store.delta(slot, number, *inputs)
+                shapes = [(self._tokens, count, n) for n in (keys, keys, values, decays, 1)]
+                q, k, v, decay, beta = (torch.randn(s, generator=draw.random) for s in shapes)
+                inputs = q, k / keys**0.5 / 2, v, -decay.abs() / 8, beta[..., 0].sigmoid()
+                yield "delta", store.delta(slot, number, *map(draw.given, inputs))
             else:
-                taps = self._normal(self._tokens, prod(tensor.shape[:-1]))
+                taps = torch.randn(self._tokens, prod(tensor.shape[:-1]), generator=draw.random)
                 if tensor.dtype == "int64":  # too long for a float32
                     taps = (taps * 100).long() * 2**30 + 1
-                yield "taps", store.taps(slot, number, taps)
+                yield "taps", store.taps(slot, number, draw.given(taps))
 
-    def _normal(self, *shape: int) -> Tensor:
-        return torch.randn(shape, generator=self._random).to(self._device)
 
-    def _whole(self, *shape: int) -> Tensor:
-        return torch.randint(5, shape, generator=self._random).float().to(self._device)
+def _parts(selection: Selection) -> Results:
+    yield "selected rows", selection.rows
+    yield "selected counts", selection.counts
