@@ -1,8 +1,8 @@
 """The index level. Every answer comes from scanning the entries."""
 
 from multikv_contract import Entry, Location, Plan, StateCache, Step, Table, Topology
-from multikv_contract.places import Container, FlatIndex, GroupId, PagedSlot, RecurrentSlot, require
 from multikv_contract.errors import UnknownCache, suggestion
+from multikv_contract.places import Container, FlatIndex, GroupId, PagedSlot, RecurrentSlot, require
 
 
 def list_entries(topology: Topology, plan: Plan) -> list[Entry]:
