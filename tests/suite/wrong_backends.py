@@ -10,13 +10,10 @@ from multikv_reference.index import ScanningIndex
 
 
 class CountsOnlyPagedGroups:
-    class Index(ScanningIndex):
-        @property
-        def num_groups(self):
-            return self.num_paged_groups
-
     def index(self, topology, plan):
-        return self.Index(topology, plan)
+        index = ScanningIndex(topology, plan)
+        index.num_groups = index.num_paged_groups
+        return index
 
 
 class FlatIndexAsSlot:
