@@ -6,6 +6,7 @@ import os
 import shutil
 import subprocess
 import sys
+import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -15,7 +16,8 @@ nox.options.default_venv_backend = "none"
 nox.options.sessions = ["lint", "tests", "conformance", "compile"]
 
 VENV = Path(".venv").absolute()
-PYTHON = str(VENV / ("Scripts" if os.name == "nt" else "bin") / "python")
+PROGRAMS = "Scripts" if os.name == "nt" else "bin"
+PYTHON = str(VENV / PROGRAMS / "python")
 TORCH = "torch==2.13.0"
 TORCH_CPU_BUILDS = "https://download.pytorch.org/whl/cpu"
 
@@ -51,17 +53,17 @@ def prepare(session: nox.Session) -> None:
         stamp.write_text(wanted)
 
 
-def pip(session: nox.Session, *arguments: str) -> None:
-    session.run(PYTHON, "-m", "pip", "install", "--quiet", *arguments, silent=True)
+def pip(session: nox.Session, *arguments: str, into: str = PYTHON) -> None:
+    session.run(into, "-m", "pip", "install", "--quiet", *arguments, silent=True)
 
 
-def install_torch(session: nox.Session) -> None:
+def install_torch(session: nox.Session, into: str = PYTHON) -> None:
     """On Linux the default build brings gigabytes of CUDA, so only a machine with a GPU gets it."""
     if sys.platform != "linux" or has_gpu():
-        pip(session, TORCH)
+        pip(session, TORCH, into=into)
         return
     for source in ([], ["--index-url", TORCH_CPU_BUILDS]):  # pip's own sources may have the build
-        command = [PYTHON, "-m", "pip", "install", "--no-deps", f"{TORCH}+cpu", *source]
+        command = [into, "-m", "pip", "install", "--no-deps", f"{TORCH}+cpu", *source]
         if subprocess.run(command, capture_output=not source, check=False).returncode == 0:
             return
     session.error(f"cannot install the CPU build of {TORCH}")
@@ -161,6 +163,33 @@ def long(session: nox.Session) -> None:
 def faults(session: nox.Session) -> None:
     """Check that the suite catches every listed fault."""
     python(session, "-m", "multikv_cli", "faults", *(session.posargs or ["-n", "2"]))
+
+
+@nox.session
+def install(session: nox.Session) -> None:
+    """Install the wheel, then the last commit by its git URL, and run `multikv check` on each."""
+    with tempfile.TemporaryDirectory() as folder:
+        python(session, "-m", "build", "--outdir", folder)  # the wheel is made from the sdist
+        for source in (*map(str, Path(folder).glob("*.whl")), f"git+{Path.cwd().as_uri()}"):
+            check_installed(session, source)
+
+
+def check_installed(session: nox.Session, source: str) -> None:
+    """In a new environment outside the checkout. The run must leave the package as it was."""
+    with tempfile.TemporaryDirectory() as folder, session.chdir(folder):
+        programs = Path(folder, "venv", PROGRAMS)
+        session.run(sys.executable, "-m", "venv", "venv")
+        install_torch(session, into=str(programs / "python"))
+        pip(session, source, into=str(programs / "python"))
+
+        def files() -> set[tuple[Path, int]]:
+            found = Path("venv").glob("**/site-packages/multikv*/**/*")
+            return {(path, path.stat().st_mtime_ns) for path in found}
+
+        before = files()
+        session.run(str(programs / "multikv"), "check", *session.posargs, env={"PYTHONPATH": None})
+        if not before or files() != before:
+            session.error(f"the installed package changed: {sorted(files() ^ before)}")
 
 
 @nox.session
