@@ -11,6 +11,7 @@ from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress, TimeElapsedColumn
 
 from multikv_cli.inputs import FILE
+from multikv_cli.model import ModelFile
 from multikv_conformance.backends.loading import with_every_path
 from multikv_conformance.golden.files import write_atomically
 from multikv_conformance.judges.trial import Judge
@@ -34,6 +35,7 @@ def _shard(_context: click.Context, _option: click.Parameter, value: str) -> tup
 @click.command()
 @click.option("--backend", "backends", multiple=True, help="May be repeated.  [default: optimized]")
 @click.option("--exec", "command", metavar="COMMAND", help="An engine that speaks the protocol.")
+@click.option("--model", type=FILE, help="A config.json or its folder: check on its miniature.")
 @click.option(
     "--level", "levels", multiple=True, type=click.Choice(LEVELS), help="May be repeated."
 )
@@ -58,6 +60,7 @@ def _shard(_context: click.Context, _option: click.Parameter, value: str) -> tup
 def check(
     backends: tuple[str, ...],
     command: str | None,
+    model: Path | None,
     levels: tuple[Level, ...],
     judge: Judge,
     cases: tuple[str, ...],
@@ -76,6 +79,7 @@ def check(
     os.environ.setdefault("OMP_NUM_THREADS", "1")  # torch's threads only slow tensors this small
     if backends and command is not None:
         raise click.UsageError("Give --backend or --exec, not both.")
+    own = ModelFile.read(model) if model else None
     selected, notes = [] if command is None else [("--exec", command)], []
     for backend in dict.fromkeys(backends or (["optimized"] if command is None else [])):
         names, left_out = with_every_path(backend)
@@ -85,6 +89,8 @@ def check(
     settings = Settings(
         tuple(selected), levels or LEVELS, judge, seed, thorough, cases, shard, listed
     )
+    if own:
+        settings = own.prepare(settings)
 
     parts = *Progress.get_default_columns()[:2], MofNCompleteColumn(), TimeElapsedColumn()
     console = Console(file=sys.stderr)
@@ -98,6 +104,8 @@ def check(
             progress=lambda done, total: bar.update(task, completed=done, total=total),
         )
     run = replace(run, notes=[*notes, *run.notes])
+    if own:
+        run = own.annotate(run)
     click.echo(suite_report(run))
     for path, report in ((junit, junit_xml), (markdown, markdown_text), (html, suite_page)):
         if path is not None:

@@ -145,11 +145,12 @@ class Miniature:
             declared = _with_ring(declared, config)
         assert declared.groups is not None
         homes = {name: group for group, names in enumerate(declared.groups) for name in names}
-        caches = [_awkward(cache, self.blocks[homes[cache.name]]) for cache in declared.caches]
+        caches = [awkward(cache, self.blocks[homes[cache.name]]) for cache in declared.caches]
         return replace(declared, caches=tuple(caches))
 
 
-def _awkward(cache: Cache, block_tokens: int) -> Cache:
+def awkward(cache: Cache, block_tokens: int) -> Cache:
+    """The cache in blocks of this size, with a padded stride, and a padded page unless it is kv."""
     cache = replace(cache, block_tokens=block_tokens, stride_align=16)
     if isinstance(cache, StateCache):
         return replace(cache, page_bytes=content_bytes(cache) + 40)

@@ -26,6 +26,10 @@ class Named:
     options: Mapping[str, Any] = field(default_factory=dict)
     requests: int | None = None
 
+    @property
+    def name(self) -> str:
+        return "-".join(filter(None, (self.scenario, self.policy, self.layout)))
+
     def trial(self, candidate: Candidate = THE_REFERENCE, judge: Judge = "exact") -> Trial:
         """The memory and the events follow from the plan that the trial will run on."""
         options = Options(

@@ -1,12 +1,13 @@
 """Every check of the suite, and the share of them that a run takes."""
 
+import json
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import product
-from typing import cast, get_args
+from typing import TYPE_CHECKING, cast, get_args
 
 from multikv_conformance.backends.candidate import REFERENCE, Candidate
 from multikv_conformance.cases.buckets import (
@@ -29,7 +30,11 @@ from multikv_conformance.judges.trial import Trial, levels_of
 from multikv_conformance.suite.settings import Settings
 from multikv_contract import LEVELS, Layout, Level, Policy, Topology, Unsupported
 from multikv_models.miniatures import MINIATURES
+from multikv_models.own.config import shipped_miniatures
 from multikv_reference.optimal import MOST_CACHES
+
+if TYPE_CHECKING:
+    from multikv_models.own.model import OwnModel
 
 _POLICIES: tuple[Policy, ...] = ("published", "vllm", "optimal")
 # Triton's interpreter runs the four ways of batching on each family, and each other scenario once.
@@ -48,6 +53,9 @@ _GENERATED: dict[Level, tuple[int, int, int]] = {
     "store": (2, 8, 6),
 }
 _OVERLAPS = 300
+# A user's model with more caches than this is deep: it runs these, and `mixed` under one packing.
+_FEW_CACHES = 16
+_LIFE_CYCLE = ("chunked-prefill", "prefix-hit", "preemption")
 
 
 @dataclass(frozen=True)
@@ -70,7 +78,11 @@ def catalogue(candidate: Candidate, settings: Settings) -> list[Check]:
     for level in (level for level in LEVELS if level in settings.levels):
         if level not in candidate.levels:
             checks.append(Check("all", level, "all", partial(_not_implemented, level)))
-        elif not (candidate.slow and level in ("plan", "index")):  # no kernel runs there
+        elif candidate.slow and level in ("plan", "index"):  # no kernel runs there
+            continue
+        elif settings.model is not None:
+            checks += _of_model(candidate, settings, level, settings.model)
+        else:
             checks += _named(candidate, settings, level)
             if level == "store":
                 checks.append(
@@ -96,15 +108,73 @@ def _packings(topology: Topology, candidate: Candidate) -> list[Named]:
     return sorted(packings, key=lambda named: not _has(candidate, named))
 
 
+def _judged_packings(topology: Topology, candidate: Candidate, level: Level) -> list[Named]:
+    """Where the reference has no `optimal` plan of so many caches, that is one skip."""
+    packings = _packings(topology, candidate)
+    if candidate.backend.part is REFERENCE and len(topology.caches) > MOST_CACHES:
+        return [p for p in packings if p.policy != "optimal" or level == "plan"]
+    return packings
+
+
 def _has(candidate: Candidate, named: Named) -> bool:
     return named.policy in candidate.policies and named.layout in candidate.layouts
 
 
 def _named(candidate: Candidate, settings: Settings, level: Level) -> Iterator[Check]:
     for named in _named_cases(candidate, settings.thorough, level):
-        name = "-".join(filter(None, (named.scenario, named.policy, named.layout)))
         trial = partial(named.trial, candidate, settings.judge)
-        yield Check(named.topology.name, level, name, partial(_run, trial, level))
+        yield Check(named.topology.name, level, named.name, partial(_run, trial, level))
+
+
+def own_model(config: str) -> "OwnModel | None":
+    """The miniature of a user's config; None if its family has ours. Raises `BadInput`."""
+    if shipped_miniatures(json.loads(config)):
+        return None
+    from multikv_conformance.judges.forward import TOLERANCE
+    from multikv_models.own.model import load_own_model
+
+    return load_own_model(config, TOLERANCE)
+
+
+def _of_model(
+    candidate: Candidate, settings: Settings, level: Level, config: str
+) -> Iterator[Check]:
+    model = own_model(config)
+    if model is None:
+        rows = {miniature.name for miniature in shipped_miniatures(json.loads(config))}
+        yield from (check for check in _named(candidate, settings, level) if check.row in rows)
+        return
+    for named in _own_cases(model.topology, candidate, settings.thorough, level):
+        trial = partial(named.trial, candidate, settings.judge)
+        run = partial(_run_own, trial, model) if level == "forward" else partial(_run, trial, level)
+        yield Check(named.topology.name, level, named.name, run)
+
+
+def _own_cases(
+    topology: Topology, candidate: Candidate, thorough: bool, level: Level
+) -> Iterator[Named]:
+    packings = _judged_packings(topology, candidate, level)
+    if level in ("plan", "index"):
+        yield from packings
+        return
+    deep = len(topology.caches) > _FEW_CACHES
+    for (number, packing), scenario in product(enumerate(packings), SCENARIOS):
+        if candidate.slow:
+            wanted = number == 0 and (thorough or scenario == ("short" if deep else "mixed"))
+        elif deep and level != "allocate" and not thorough:
+            wanted = number == 0 and scenario in ("mixed", *_LIFE_CYCLE * (level == "forward"))
+        else:
+            wanted = number == 0 or scenario == "mixed" or (thorough and not deep)
+        if wanted:
+            yield replace(packing, scenario=scenario)
+
+
+def _run_own(make_trial: Callable[[], Trial], model: "OwnModel") -> None:
+    from multikv_conformance.judges.own_model import judge_own_model
+
+    trial = make_trial()
+    with _without_reproducer(trial, "forward"):
+        judge_own_model(trial, model)
 
 
 def _run(make_trial: Callable[[], Trial], level: Level) -> Counter[str]:
@@ -123,9 +193,7 @@ def _named_cases(candidate: Candidate, thorough: bool, level: Level) -> Iterator
         yield Named(FAR_APART, scenario="chunked-prefill", requests=1)
     rows = {name: miniature.topology for name, miniature in MINIATURES.items()}
     for row, topology in (rows if level == "forward" else rows | {"awkward": AWKWARD}).items():
-        packings = _packings(topology, candidate)
-        if candidate.backend.part is REFERENCE and len(topology.caches) > MOST_CACHES:
-            packings = [p for p in packings if p.policy != "optimal" or level == "plan"]
+        packings = _judged_packings(topology, candidate, level)
         if level in ("plan", "index"):
             yield from packings
             continue
@@ -174,10 +242,10 @@ def _is_limit_wanted(row: str, level: Level, scenario: str, packing: int, every:
 
 
 @contextmanager
-def _without_reproducer(trial: Trial) -> Iterator[None]:
+def _without_reproducer(trial: Trial, level: Level = "store") -> Iterator[None]:
     """For inputs that no golden file can state. The failure names its check to run again."""
     try:
-        with trial.judging("store"):
+        with trial.judging(level):
             yield
     except Mismatch as failure:
         failure.case = None

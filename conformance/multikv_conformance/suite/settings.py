@@ -8,7 +8,10 @@ from multikv_contract import LEVELS, Level
 
 @dataclass(frozen=True)
 class Settings:
-    """`backends` are pairs such as ("--backend", "optimized"). `cases` and `known` are globs."""
+    """`backends` are pairs such as ("--backend", "optimized"). `cases` and `known` are globs.
+
+    `model` is a user's config as JSON text. The suite then runs on its miniature alone.
+    """
 
     backends: tuple[tuple[str, str], ...]
     levels: tuple[Level, ...] = LEVELS
@@ -18,3 +21,4 @@ class Settings:
     cases: tuple[str, ...] = ()
     shard: tuple[int, int] = (1, 1)
     known: dict[str, str] = field(default_factory=dict)
+    model: str | None = None

@@ -34,6 +34,6 @@ def _shaped(name: str, default: Tensor, noise: Tensor) -> Tensor:
         return -4.5 + 0.3 * noise  # a state keeps most of itself for tens of tokens
     if last in ("sinks", "position_bias", "index_kpool_compress_ape") or "embed" in name:
         return noise
-    if default.dim() == 1:
+    if default.dim() <= 1:
         return default + 0.1 * noise  # norms, biases and scales start at a constant
     return noise / math.sqrt(default.shape[-1])

@@ -1,0 +1,216 @@
+"""A config's model, narrow and with seeded weights, run over a store."""
+
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from copy import deepcopy
+from dataclasses import replace
+from functools import lru_cache
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.modules import module as modules
+from transformers import (
+    CONFIG_MAPPING,
+    MODEL_MAPPING,
+    AutoModel,
+    AutoModelForCausalLM,
+    DynamicCache,
+)
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES as CAUSAL
+from transformers.utils import hub
+
+from multikv_contract import BadInput, Chunk, Index, Step, Store, Unsupported
+from multikv_models.cache.anatomy import Anatomy, Model, failing_as, quietly
+from multikv_models.cache.parts import Contents
+from multikv_models.cache.transfer import Transfer
+from multikv_models.forward.weights import seed_weights
+from multikv_models.miniatures import VOCABULARY, awkward
+from multikv_models.own.config import model_types
+from multikv_models.own.narrow import narrow
+
+_BLOCKS = (4, 6, 12, 3)
+_MOST_NUMBERS, _MOST_TENSORS = 50_000_000, 20_000
+_TOKENS = tuple((37 * position + 11) % VOCABULARY for position in range(40))
+_CHUNKS, _DECODES = (1, 3, 19, 20, 40), (19, 20, 21, 22)
+
+
+class OwnModel:
+    """Raises `Unsupported` unless a faultless store would give logits within `tolerance`.
+
+    `stepwise` says that transformers continues this model rightly only one token at a time.
+    """
+
+    def __init__(self, fields: Mapping[str, Any], tolerance: float) -> None:
+        with quietly(), _offline():
+            self.model = _build(_config(fields))
+            self.anatomy = Anatomy(self.model, chunks=True)
+            _scale_logits(self.model, self.anatomy.run(_TOKENS, None))
+        topology = self.anatomy.topology(f"{self.model.config.model_type}-miniature", _BLOCKS)
+        caches = tuple(awkward(cache, cache.block_tokens) for cache in topology.caches)
+        self.topology = replace(topology, caches=caches)
+        self.uncached = lru_cache(maxsize=16)(lambda tokens: self.anatomy.run(tokens, None))
+        with failing_as("transformers fails to run it"):
+            self.stepwise = not self._error(self.anatomy.carried(_TOKENS, _CHUNKS)) <= tolerance
+            if self.stepwise:
+                self._check_decoding(tolerance)
+
+    def logits(
+        self, chunks: Sequence[Chunk], step: Step, index: Index, store: Store, device: str
+    ) -> list[Tensor]:
+        """Each chunk's logits, in a step that the store has begun."""
+        transfer = Transfer(self.anatomy, index, store, device)
+        groups = {entry.group.value for entry in index.entries if entry.payload == "recurrent"}
+        saved = {n for group in groups for n, slot in enumerate(step.slots[group].tolist()) if slot}
+        logits, added, first = [], [], 0
+        after: dict[int, Contents] = {}
+        for chunk, start, kept in zip(chunks, step.starts, transfer.load(step), strict=True):
+            tokens, own = chunk.tokens, []
+            # transformers shows a state only after a pass, so each state with a slot ends one.
+            ends = [
+                end
+                for end in range(1, len(tokens) + 1)
+                if end == len(tokens) or first + end - 1 in saved or (self.stepwise and start)
+            ]
+            if self.stepwise:
+                ends = list(range(ends[0], len(tokens) + 1))
+            for begin, end in pairwise([0, *ends]):
+                some, new, kept = self.anatomy.advance(kept, start + begin, tokens[begin:end])
+                own.append(some)
+                added.append(new)
+                after[first + end - 1] = new
+            logits.append(torch.cat(own))
+            first += len(tokens)
+        transfer.save_rows(added)
+        transfer.save_states(first, after)
+        return logits
+
+    def without_store(self, tokens: Sequence[int], start: int) -> Tensor:
+        """The logits from `start` on, of a request that was cached up to there by no backend."""
+        rest = range(start + 1, len(tokens) + 1) if self.stepwise else [len(tokens)]
+        return self.anatomy.carried(tokens, [start, *rest] if start else rest)[start:]
+
+    def _error(self, logits: Tensor) -> float:
+        return float((logits - self.uncached(_TOKENS)[: len(logits)]).abs().max())
+
+    def _check_decoding(self, tolerance: float) -> None:
+        if self._error(self.anatomy.carried(_TOKENS, _DECODES)) <= tolerance:
+            return
+        held = DynamicCache(config=self.model.config)
+        steps = [self.anatomy.run(_TOKENS[a:b], held, a) for a, b in pairwise([0, *_DECODES])]
+        error = self._error(torch.cat(steps))
+        if error <= tolerance:
+            raise Unsupported("it keeps part of a request's state outside its cache")
+        raise Unsupported(
+            f"with transformers' own cache its logits are {error:.2g} from its uncached ones, "
+            "so it cannot judge a backend"
+        )
+
+
+@lru_cache(maxsize=1)
+def load_own_model(config: str, tolerance: float) -> OwnModel:
+    """The model of a text from `read_model`. Raises `BadInput`, which names the family."""
+    fields = json.loads(config)
+    try:
+        return OwnModel(fields, tolerance)
+    except Unsupported as refusal:
+        family = model_types(fields)[0][:60]
+        raise BadInput(f"{family!r} cannot be checked: {refusal}", "model_type") from None
+
+
+def _config(fields: Mapping[str, Any]) -> Any:
+    inner, *outer = model_types(fields)
+    nested = fields.get("text_config") or {}
+    if inner in CONFIG_MAPPING:
+        family, given = inner, nested if "model_type" in nested else fields
+    elif outer and outer[0] in CONFIG_MAPPING:
+        family, given = outer[0], fields
+    else:
+        raise Unsupported("transformers does not have it, and a model's own code is never run")
+    with failing_as("transformers refuses the config"):
+        whole = CONFIG_MAPPING[family].from_dict(deepcopy(_with_floats(given)))
+        text = whole if whole.is_encoder_decoder else whole.get_text_config(decoder=True)
+    is_text = text is not whole or text.model_type.endswith("_text")
+    if text.model_type not in CAUSAL and not (is_text and type(text) in MODEL_MAPPING):
+        raise Unsupported("transformers has no causal language model for its text alone")
+    with failing_as("transformers refuses its miniature's config"):
+        return type(text).from_dict(narrow(text.to_dict()))
+
+
+def _with_floats(fields: Mapping[str, Any]) -> Any:
+    """transformers saves an infinity as an object."""
+    return json.loads(json.dumps(fields), object_hook=_float)
+
+
+def _float(fields: dict[str, Any]) -> Any:
+    return float(fields["__float__"]) if fields.keys() == {"__float__"} else fields
+
+
+def _build(config: Any) -> Model:
+    def build() -> Model:
+        auto: Any = AutoModelForCausalLM if config.model_type in CAUSAL else AutoModel
+        return auto.from_config(
+            deepcopy(config),
+            attn_implementation="eager",
+            experts_implementation="eager",
+            dtype=torch.float32,
+            trust_remote_code=False,
+        )
+
+    with failing_as("transformers fails to build its miniature"), torch.random.fork_rng([]):
+        with torch.device("meta"), _size_limit():
+            build()
+        torch.default_generator.manual_seed(0)
+        model = build().eval()
+        seed_weights(model, 0, getattr(config, "num_hidden_layers", 1))
+        _soften_attention(model)
+    return model
+
+
+def _soften_attention(model: Model) -> None:
+    """Unscaled scores would make each layer amplify rounding errors."""
+    for module in model.modules():
+        if getattr(module, "scaling", None) == 1 and hasattr(module, "head_dim"):
+            for parameter in getattr(module, "q_norm", torch.nn.Identity()).parameters():
+                parameter *= module.head_dim**-0.5
+
+
+def _scale_logits(model: Model, logits: Tensor) -> None:
+    """Some families scale their logits, and the tolerance must mean the same for all."""
+    head = model.get_output_embeddings()
+    if head is not None and head.weight is not model.get_input_embeddings().weight:
+        head.weight /= logits.std()
+
+
+@contextmanager
+def _size_limit() -> Iterator[None]:
+    """Stops the building of a model that has a size which `narrow` does not know."""
+    sizes: list[tuple[int, str]] = []
+    total = 0
+
+    def count(module: torch.nn.Module, name: str, tensor: Tensor | None) -> None:
+        nonlocal total
+        if tensor is not None:
+            total += tensor.numel()
+            sizes.append((tensor.numel(), f"{type(module).__name__}.{name} {list(tensor.shape)}"))
+        if total > _MOST_NUMBERS or len(sizes) > _MOST_TENSORS:
+            raise Unsupported(f"its miniature stays too large, with tensors like {max(sizes)[1]}")
+
+    with (
+        modules.register_module_parameter_registration_hook(count),
+        modules.register_module_buffer_registration_hook(count),
+    ):
+        yield
+
+
+@contextmanager
+def _offline() -> Iterator[None]:
+    """Some config classes and layers would fetch a default or a kernel from the hub."""
+    constants: Any = vars(hub)["constants"]
+    before, constants.HF_HUB_OFFLINE = constants.HF_HUB_OFFLINE, True
+    try:
+        yield
+    finally:
+        constants.HF_HUB_OFFLINE = before
