@@ -3,8 +3,9 @@
 import os
 import platform
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack
 from itertools import repeat
-from multiprocessing import get_context
+from multiprocessing import active_children, get_context
 from pathlib import Path
 
 import click
@@ -13,6 +14,7 @@ from multikv_cli.inputs import FILE
 from multikv_conformance.faults import FAULTS, find_fault, report
 from multikv_conformance.faults.matrix import catch
 from multikv_conformance.golden.files import write_atomically
+from multikv_conformance.interrupts import end_at_exit, held_interrupts
 
 
 @click.command()
@@ -43,11 +45,13 @@ def faults(
         else ("--exec", f"{command} --backend fault:{fault.id}")
         for fault in chosen
     ]
-    for variable in ("OMP_NUM_THREADS", "NUMBA_NUM_THREADS"):  # the tensors are tiny
-        os.environ.setdefault(variable, "1")
+    os.environ.setdefault("NUMBA_NUM_THREADS", "1")
     if workers:
-        with ProcessPoolExecutor(workers, get_context("spawn")) as pool:
-            catches = list(pool.map(catch, chosen, arguments, repeat(seed)))
+        with ExitStack() as stack, ProcessPoolExecutor(workers, get_context("spawn")) as pool:
+            with held_interrupts():
+                coming = pool.map(catch, chosen, arguments, repeat(seed))
+                stack.callback(end_at_exit(child.pid for child in active_children() if child.pid))
+            catches = list(coming)
     else:
         catches = list(map(catch, chosen, arguments, repeat(seed)))
     parts = [report.finding(each) for each in catches if findings or each.trouble]

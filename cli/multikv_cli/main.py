@@ -1,8 +1,10 @@
 """The command group, and how errors become messages and exit statuses."""
 
 import io
+import os
 import sys
 from importlib import import_module
+from typing import Any
 
 import click
 
@@ -24,6 +26,16 @@ class _Commands(click.Group):
         command: click.Command = getattr(import_module(f"multikv_cli.{cmd_name}"), cmd_name)
         return command
 
+    def main(self, *args: Any, **kwargs: Any) -> Any:
+        """click itself ends quietly when the reader of stdout has gone."""
+        try:
+            return super().main(*args, **kwargs)
+        except OSError as error:
+            failure = BadInput(error.strerror or str(error), file=str(error.filename or ""))
+            click.echo(printable(f"multikv: {failure}"), err=True)
+            sys.stdout = None  # or what it could not write would be tried again at exit
+            sys.exit(2)
+
     def invoke(self, ctx: click.Context) -> object:
         try:
             return super().invoke(ctx)
@@ -43,5 +55,7 @@ def main() -> None:
 
     Exit status: 0 all holds; 1 a check failed or the plan was refused; 2 bad input or usage.
     """
+    # The tensors are tiny, and idle threads would spin while another process has its turn.
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")

@@ -9,14 +9,17 @@ import click
 
 from multikv_cli.inputs import FILE, POLICY, plan_options, read_input
 from multikv_conformance.backends.loading import load_candidate
-from multikv_conformance.golden.files import case_text, write_atomically
+from multikv_conformance.golden.bounds import check_integers
+from multikv_conformance.golden.files import case_text, json_text, write_atomically
 from multikv_conformance.judges.index import index_answer
 from multikv_conformance.judges.plan import plan_answer
 from multikv_conformance.judges.trial import Trial
-from multikv_conformance.reports.explain import Explanation, memory_advice
+from multikv_conformance.reports.advice import memory_advice
+from multikv_conformance.reports.explain import Explanation
 from multikv_conformance.reports.plan import plan_page, plan_text
 from multikv_conformance.reports.text import printable
 from multikv_contract import Case, OutOfMemory, PlanRefused
+from multikv_contract.formats import to_json
 
 
 @click.command()
@@ -35,10 +38,9 @@ def plan(file: Path, backend: str, as_json: bool, html: Path | None, **flags: An
     case = Case(source=backend, topology=source.case.topology, options=source.case.options)
     with closing(load_candidate(("--backend", backend))) as candidate:
         answer = Trial(case, candidate).usable_answer()
-        expect = plan_answer(answer)
         if isinstance(answer, PlanRefused):
             if as_json:
-                click.echo(case_text(replace(case, expect=expect)), nl=False)
+                click.echo(case_text(replace(case, expect=plan_answer(answer))), nl=False)
             short = isinstance(answer, OutOfMemory)
             reason = memory_advice(candidate.backend, case) if short else answer
             raise type(answer)(printable(f"{file}: {answer.code}: {reason}"))
@@ -50,7 +52,8 @@ def plan(file: Path, backend: str, as_json: bool, html: Path | None, **flags: An
         if not as_json:
             click.echo(plan_text(explanation, index, settings))
             return
-        expect["index"] = index_answer(index)
-        click.echo(case_text(replace(case, expect=expect)), nl=False)
+        check_integers(answer, str(file))
+        expect = plan_answer(answer) | {"index": index_answer(index)}
+        click.echo(json_text(to_json(case) | {"expect": expect}))
         for warning in explanation.warnings():
             click.echo(printable(f"Warning: {warning}"), err=True)

@@ -1,44 +1,25 @@
-"""Sizes and token counts as people type them."""
-
-import re
-from decimal import Decimal
+"""Flags that take a size, a token count or another number."""
 
 import click
 
-_NUMBER = re.compile(r"\s*((?:\d{1,3}(?:,\d{3})+|\d[\d_]{0,30})(?:\.\d{1,20})?)\s*([a-z]*)\s*")
+from multikv_contract import BadInput
+from multikv_contract.limits import MAX_INTEGER
+from multikv_contract.quantities import Quantity
 
 
-class Quantity(click.ParamType[int]):
-    """
-    >>> MEMORY.convert("40 gib", None, None), MEMORY.convert("1.5MB", None, None)
-    (42949672960, 1500000)
-    >>> TOKENS.convert("128k", None, None), TOKENS.convert("131,072", None, None)
-    (131072, 131072)
-    """
-
-    def __init__(self, name: str, units: dict[str, int], example: str) -> None:
-        self.name, self._units, self._example = name, units, example
+class Amount(click.ParamType[int]):
+    def __init__(self, quantity: Quantity, least: int = 1, most: int = MAX_INTEGER) -> None:
+        self.name, self._quantity, self._least, self._most = quantity.name, quantity, least, most
 
     def convert(
         self, value: object, param: click.Parameter | None, ctx: click.Context | None
     ) -> int:
-        match = _NUMBER.fullmatch(str(value).lower())
-        if match and f"{match[2]}ib" in self._units:
-            unit = match[2].upper()
-            self.fail(f"{value!r} is ambiguous: write {unit}iB or {unit}B", param, ctx)
-        if not match or match[2] not in self._units:
-            self.fail(f"{value!r} is not a positive number such as {self._example}", param, ctx)
-        amount = Decimal(match[1].replace(",", "").replace("_", "")) * self._units[match[2]]
-        if self._units[match[2]] == 1 and amount != int(amount):
-            self.fail(f"{value!r} is not a whole number", param, ctx)
-        if not 1 <= amount < 2**63:
-            self.fail(f"{value!r} must be at least 1, and fit in 64 bits", param, ctx)
-        return int(amount)
-
-
-_BYTES = {"": 1, "b": 1}
-for power, letter in enumerate("kmgt", start=1):
-    _BYTES |= {f"{letter}b": 1000**power, f"{letter}ib": 1024**power}
-
-MEMORY = Quantity("size", _BYTES, "40GiB or 42949672960")
-TOKENS = Quantity("tokens", {"": 1, "k": 1024, "m": 1024**2}, "131072 or 128k")
+        try:
+            amount = self._quantity.read(str(value))
+        except BadInput as error:
+            self.fail(error.cause, param, ctx)
+        if amount < self._least:
+            self.fail(f"must be at least {self._least}, not {value!r}", param, ctx)
+        if amount > self._most:
+            self.fail(f"{value!r} is more than the limit of {self._most:,}", param, ctx)
+        return amount

@@ -8,15 +8,16 @@ import click
 
 from multikv_conformance.backends.loading import load_candidate
 from multikv_conformance.backends.protocol.server import serve as serve_requests
+from multikv_contract import BadInput
 
 
 @click.command()
 @click.option("--backend", default="optimized", show_default=True)
 def serve(backend: str) -> None:
     """Be an engine: answer the protocol's requests on stdin and stdout."""
-    # The tensors are tiny, and idle threads would spin while the other process has its turn.
-    for variable in ("OMP_NUM_THREADS", "NUMBA_NUM_THREADS"):
-        os.environ.setdefault(variable, "1")
+    if sys.stdin is None or sys.stdout is None or sys.stderr is None:
+        raise BadInput("needs stdin, stdout and stderr to be open", "serve")
+    os.environ.setdefault("NUMBA_NUM_THREADS", "1")
     # Whatever the backend prints, from Python or from C, goes to stderr.
     with os.fdopen(os.dup(sys.stdout.fileno()), "wb") as answers:
         os.dup2(sys.stderr.fileno(), sys.stdout.fileno())

@@ -1,15 +1,16 @@
 """A case: inputs, and the answers that a backend must give. A golden file holds cases."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import Literal
+from typing import Annotated, Literal
 
 from typing_extensions import TypedDict
 
 from multikv_contract.errors import BadInput, suggestion
-from multikv_contract.events import Event
-from multikv_contract.fields import FORMAT_VERSION, Count, Name, Positive, Record, Version
+from multikv_contract.events import Admit, Batch, Event
+from multikv_contract.fields import FORMAT_VERSION, Count, Name, Positive, Record, Version, at_most
 from multikv_contract.index import Payload
+from multikv_contract.limits import MAX_EVENT_TOKENS, MAX_EVENTS
 from multikv_contract.plan import GroupKeep, Options
 from multikv_contract.topology import Topology
 
@@ -110,12 +111,15 @@ class Case(Record):
     miniature: Name | None = None
     topology: Topology
     options: Options
-    events: tuple[Event, ...] = ()
+    events: Annotated[tuple[Event, ...], at_most(MAX_EVENTS)] = ()
     expect: Expect | None = None
 
     def __post_init__(self) -> None:
         if self.options.policy == "published" and self.topology.groups is None:
             raise BadInput("is needed by the policy 'published'", "topology.groups")
+        if (tokens := sum(map(len, event_tokens(self.events)))) > MAX_EVENT_TOKENS:
+            cause = f"hold {tokens:,} tokens, more than the limit of {MAX_EVENT_TOKENS:,}"
+            raise BadInput(cause, "events")
         if self.expect is None:
             return
         for field in _empty_objects(self.expect, "expect"):
@@ -130,11 +134,31 @@ class Case(Record):
                 raise BadInput(cause, f"expect.{level}")
         if "forward" in self.expect and self.miniature is None:
             raise BadInput("is needed by expect.forward", "miniature")
-        names = {cache.name for cache in self.topology.caches}
-        for name in self.expect.get("plan", {}).get("pages", {}):
+        names = dict.fromkeys(cache.name for cache in self.topology.caches)
+        for field, name in _cache_names(self.expect):
             if name not in names:
-                cause = f"{name!r} is no cache{suggestion(name, names)}"
-                raise BadInput(cause, "expect.plan.pages")
+                raise BadInput(f"{name!r:.200} is no cache{suggestion(name, names)}", field)
+
+
+def event_tokens(events: Iterable[Event]) -> Iterator[tuple[int, ...]]:
+    """The tokens of each prompt and each chunk."""
+    for event in events:
+        if isinstance(event, Admit):
+            yield event.prompt
+        elif isinstance(event, Batch):
+            yield from (chunk.tokens for chunk in event.chunks)
+
+
+def _cache_names(expect: Expect) -> Iterator[tuple[str, str]]:
+    """Each name that must be a cache's, after its field."""
+    plan = expect.get("plan", {})
+    for number, group in enumerate(plan.get("groups", ())):
+        field = f"expect.plan.groups[{number}].caches"
+        yield from ((field, name) for name in group.get("caches", ()))
+    yield from (("expect.plan.pages", name) for name in plan.get("pages", ()))
+    for flat, entry in enumerate(expect.get("index", {}).get("entries", ())):
+        if "name" in entry:
+            yield f"expect.index.entries[{flat}].name", entry["name"]
 
 
 def _empty_objects(value: object, field: str) -> Iterator[str]:
@@ -142,7 +166,9 @@ def _empty_objects(value: object, field: str) -> Iterator[str]:
         if not value:
             yield field
         for key, item in value.items():
-            yield from _empty_objects(item, f"{field}.{key}")
+            if isinstance(item, (dict, list)):
+                yield from _empty_objects(item, f"{field}.{key}")
     elif isinstance(value, list):
         for place, item in enumerate(value):
-            yield from _empty_objects(item, f"{field}[{place}]")
+            if isinstance(item, dict):
+                yield from _empty_objects(item, f"{field}[{place}]")

@@ -2,7 +2,10 @@
 
 from collections.abc import Iterable
 from difflib import get_close_matches
+from heapq import nlargest
 from typing import ClassVar
+
+_COMPARED_WORDS, _COMPARED_LETTERS = 200, 200
 
 
 class MultikvError(Exception):
@@ -119,8 +122,16 @@ class RollbackTooFar(EventRefused):
 def suggestion(word: str, known: Iterable[str]) -> str:
     """The end of a message about a misspelt word.
 
-    >>> suggestion("head", ["heads", "dtype"])
-    "; did you mean 'heads'?"
+    >>> suggestion("head", ["heads", "dtype"]), suggestion("KV", ["kv", "state"])
+    ("; did you mean 'heads'?", "; did you mean 'kv'?")
     """
-    matches = get_close_matches(word, list(known), n=1)
-    return f"; did you mean {matches[0]!r}?" if matches else ""
+
+    def folded(text: str) -> str:
+        return text[-_COMPARED_LETTERS:].lower()
+
+    # difflib is slow, so among very many words it sees those that share most runs of letters.
+    wanted, words = folded(word), {folded(each): each for each in known}
+    runs = {wanted[start : start + 4] for start in range(len(wanted))}
+    near = nlargest(_COMPARED_WORDS, words, key=lambda each: sum(run in each for run in runs))
+    matches = get_close_matches(wanted, near, n=1)
+    return f"; did you mean {words[matches[0]]!r}?" if matches else ""

@@ -4,30 +4,52 @@ They carry their rules as annotations that pydantic reads, without importing it:
 contract's types on machines that have only torch and triton.
 """
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Annotated, Any, ClassVar, Literal
+
+from multikv_contract import limits
+from multikv_contract.quantities import NUMBER, SIZE, TOKENS, Quantity
 
 FORMAT_VERSION: Literal[1] = 1
 
 
 @dataclass(frozen=True)
 class _Before:
-    """Runs `clean` on a value before it is validated, and adds `limits` to its schema."""
+    """Runs `clean` on a value before it is validated, and adds `rules` to its schema."""
 
     clean: Callable[[object], object]
-    limits: tuple[tuple[str, int], ...] = ()
+    rules: tuple[tuple[str, int], ...] = ()
 
     def __get_pydantic_core_schema__(self, source: object, handler: Callable[..., Any]) -> object:
         function = {"type": "no-info", "function": self.clean}
-        schema = handler(source) | dict(self.limits)
+        schema = handler(source) | dict(self.rules)
         return {"type": "function-before", "function": function, "schema": schema}
 
 
-def _number(value: object) -> object:
-    if isinstance(value, bool):
-        raise ValueError(f"must be a number, not {str(value).lower()}")
-    return value
+def _whole(quantity: Quantity, *rules: tuple[str, int]) -> _Before:
+    def clean(value: object) -> object:
+        if type(value) is int:
+            return value
+        if isinstance(value, bool):
+            raise ValueError(f"must be a number, not {str(value).lower()}")
+        if isinstance(value, float) and value.is_integer():
+            return int(value)
+        return quantity.read(value) if isinstance(value, str) else value
+
+    return _Before(clean, rules)
+
+
+def at_most(items: int) -> _Before:
+    """Marks a list that is refused by its length, before any item is read."""
+
+    def clean(value: object) -> object:
+        if isinstance(value, list) and len(value) > items:
+            raise ValueError(f"has {len(value):,} items, more than the limit of {items:,}")
+        return value
+
+    return _Before(clean, (("max_length", items),))
 
 
 _DTYPE_SPELLINGS = {
@@ -56,17 +78,27 @@ def dtype_name(value: object) -> object:
     return _DTYPE_SPELLINGS.get(name, name)
 
 
+_SURROGATE = re.compile("[\ud800-\udfff]")
+
+
 def _text(value: object) -> object:
-    if isinstance(value, str) and any("\ud800" <= letter <= "\udfff" for letter in value):
+    if isinstance(value, str) and _SURROGATE.search(value):
         raise ValueError("holds half of a surrogate pair, which is not text")
     return value
 
 
-_INT64 = ("le", 2**63 - 1)
-Positive = Annotated[int, _Before(_number, (("gt", 0), _INT64))]
-Count = Annotated[int, _Before(_number, (("ge", 0), _INT64))]
+_ABOVE_0, _FROM_0, _INT64 = ("gt", 0), ("ge", 0), ("le", limits.MAX_INTEGER)
+Positive = Annotated[int, _whole(NUMBER, _ABOVE_0, _INT64)]
+Count = Annotated[int, _whole(NUMBER, _FROM_0, _INT64)]
+Size = Annotated[int, _whole(SIZE, _ABOVE_0, _INT64)]
+Tokens = Annotated[int, _whole(TOKENS, _ABOVE_0, ("le", limits.MAX_TOKENS))]
+DraftTokens = Annotated[int, _whole(NUMBER, _FROM_0, ("le", limits.MAX_DRAFT_TOKENS))]
+CheckpointBlocks = Annotated[int, _whole(NUMBER, _FROM_0, ("le", limits.MAX_CHECKPOINT_BLOCKS))]
 Name = Annotated[str, _Before(_text, (("min_length", 1),))]
-Version = Annotated[Literal[1], _Before(_number)]
+CacheName = Annotated[
+    str, _Before(_text, (("min_length", 1), ("max_length", limits.MAX_NAME_LETTERS)))
+]
+Version = Annotated[Literal[1], _whole(NUMBER)]
 Dtype = Annotated[
     Literal[
         "int64",

@@ -1,12 +1,16 @@
-"""Between JSON values and the contract's types. The only module that needs pydantic."""
+"""Reading and writing topologies and cases. The only module that needs pydantic."""
 
 import dataclasses
+import re
+from collections.abc import Callable
 from functools import cache
+from itertools import islice
+from os import PathLike
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
 from pydantic import TypeAdapter, ValidationError
-from pydantic_core import ErrorDetails
+from pydantic_core import ErrorDetails, SchemaValidator
 
 from multikv_contract.case import Case
 from multikv_contract.errors import BadInput, suggestion
@@ -14,54 +18,31 @@ from multikv_contract.fields import FORMAT_VERSION
 from multikv_contract.json_text import parse_json, read_json, read_text
 from multikv_contract.topology import KvCache, Topology
 
+__all__ = ["from_json", "json_schema", "read_cases", "read_topology", "to_json"]
+
 T = TypeVar("T")
 _TAGS = ("multikv", "name", "layer", "kind", "op")
 _UNKNOWN_KEY = ("extra_forbidden", "unexpected_keyword_argument")
+_MOST_KEYS = 32
+_SCALARS = (int, str, bool, float)
 
 
-@cache
-def _adapter(kind: type) -> TypeAdapter[Any]:
-    return TypeAdapter(kind)
-
-
-def from_json(kind: type[T], value: object) -> T:
-    """A JSON value as one of the contract's types, or `BadInput` about its first fault."""
-    if kind in (Topology, Case):
-        _check_version(value, "multikv")
-    if kind is Case and isinstance(value, dict) and "topology" in value:
-        _check_version(value["topology"], "topology.multikv")
+def read_topology(path: str | PathLike[str]) -> Topology:
+    """The topology in a JSON file. Raises `BadInput`."""
     try:
-        return cast(T, _adapter(cast(type, kind)).validate_python(value))
-    except ValidationError as error:
-        problems = error.errors()
-        # A misspelt key is reported both as unknown and as missing: the first says more.
-        unknown = [problem for problem in problems if problem["type"] in _UNKNOWN_KEY]
-        raise _bad_input(kind, value, (unknown or problems)[0]) from None
+        return from_json(Topology, read_json(Path(path)))
+    except BadInput as error:
+        raise error.in_file(str(path)) from None
 
 
-def to_json(value: object) -> Any:
-    """One of the contract's values as JSON. A field at its default is left out."""
-    if dataclasses.is_dataclass(value):
-        fields = sorted(dataclasses.fields(value), key=_written_order)
-        return {
-            field.name: to_json(getattr(value, field.name))
-            for field in fields
-            if field.name in _TAGS or not _at_default(value, field)
-        }
-    if isinstance(value, dict):
-        return {key: to_json(item) for key, item in value.items()}
-    if isinstance(value, (list, tuple)):
-        return [to_json(item) for item in value]
-    return value
-
-
-def read_cases(path: Path) -> dict[str, Case]:
+def read_cases(path: str | PathLike[str]) -> dict[str, Case]:
     """The cases of a golden file, each under its place: `file`, or `file:line` in a .jsonl."""
-    if path.suffix.lower() == ".jsonl":
-        lines = enumerate(read_text(path).split("\n"), start=1)
+    whole, suffix = read_text(Path(path)), Path(path).suffix.lower()
+    texts = {str(path): whole}
+    # A pipe has no suffix, so its first line tells.
+    if suffix == ".jsonl" or (suffix != ".json" and re.match(r"\s*\{.*\}[ \t]*\n\s*\{", whole)):
+        lines = enumerate(whole.split("\n"), start=1)
         texts = {f"{path}:{number}": line for number, line in lines if line.strip()}
-    else:
-        texts = {str(path): read_text(path)}
     if not texts:
         raise BadInput("holds no case", file=str(path))
     cases = {}
@@ -73,17 +54,44 @@ def read_cases(path: Path) -> dict[str, Case]:
     return cases
 
 
-def read_topology(path: Path) -> Topology:
-    """The topology in a JSON file."""
+def from_json(kind: type[T], value: object) -> T:
+    """A JSON value as one of the contract's types, or `BadInput` about its first fault."""
+    if kind in (Topology, Case):
+        _check_version(value, "multikv")
+    if kind is Case and isinstance(value, dict) and "topology" in value:
+        _check_version(value["topology"], "topology.multikv")
     try:
-        return from_json(Topology, read_json(path))
-    except BadInput as error:
-        raise error.in_file(str(path)) from None
+        return cast(T, _validator(cast(type, kind))(value))
+    except ValidationError as error:
+        problems = error.errors(include_url=False)
+        # A misspelt key is reported both as unknown and as missing: the first says more.
+        unknown = [problem for problem in problems if problem["type"] in _UNKNOWN_KEY]
+        raise _bad_input(kind, value, (unknown or problems)[0]) from None
+
+
+def to_json(value: object) -> Any:
+    """One of the contract's values as JSON. A field at its default is left out."""
+    if type(value) in _SCALARS:
+        return value
+    if isinstance(value, dict):
+        return {key: to_json(item) for key, item in value.items()}
+    if isinstance(value, (list, tuple)):
+        return [to_json(item) for item in value]
+    if not dataclasses.is_dataclass(value):
+        return value
+    fields = {
+        name: to_json(item)
+        for name, default in _defaults(cast(type, type(value)))
+        if (item := getattr(value, name)) != default
+    }
+    if isinstance(value, KvCache) and value.value_dim == value.key_dim:
+        del fields["value_dim"]
+    return fields
 
 
 def json_schema(kind: type) -> dict[str, Any]:
     """The JSON Schema of a format, as multikv writes it."""
-    schema = _adapter(kind).json_schema()
+    schema = TypeAdapter(kind).json_schema()
     for definition in [schema, *schema.get("$defs", {}).values()]:
         properties = definition.get("properties", {})
         tags = [tag for tag in ("multikv", "kind", "op") if tag in properties]
@@ -93,27 +101,50 @@ def json_schema(kind: type) -> dict[str, Any]:
     return {"$schema": "https://json-schema.org/draft/2020-12/schema", **schema}
 
 
+@cache
+def _validator(kind: type) -> Callable[[object], object]:
+    return SchemaValidator(_failing_fast(TypeAdapter(kind).core_schema)).validate_python
+
+
+def _failing_fast(schema: Any) -> Any:
+    """The schema with lists that stop at their first fault: a million faults cost gigabytes."""
+    if isinstance(schema, list):
+        return [_failing_fast(item) for item in schema]
+    if not isinstance(schema, dict):
+        return schema
+    inner = {key: _failing_fast(item) for key, item in schema.items()}
+    return inner | {"fail_fast": True} if schema.get("type") in ("list", "tuple") else inner
+
+
 def _check_version(value: object, field: str) -> None:
     if not isinstance(value, dict):
         raise BadInput("must be a JSON object", field.rpartition(".")[0])
     if "multikv" not in value:
-        raise BadInput(f"is missing; it gives the format version, {FORMAT_VERSION}", field)
+        raise _missing(field, value, f"is missing; it gives the format version, {FORMAT_VERSION}")
     version = value["multikv"]
-    if isinstance(version, int) and version > FORMAT_VERSION:
+    if isinstance(version, (int, float)) and version > FORMAT_VERSION:
         cause = f"format version {version} is newer than this release, which reads {FORMAT_VERSION}"
         raise BadInput(cause, field)
 
 
-def _written_order(field: "dataclasses.Field[Any]") -> int:
-    return _TAGS.index(field.name) if field.name in _TAGS else len(_TAGS)
+@cache
+def _defaults(kind: type) -> list[tuple[str, object]]:
+    """Each field in written order, with the value at which it is left out. A tag has none."""
+    defaults: dict[str, object] = {}
+    for field in dataclasses.fields(kind):
+        factory = field.default_factory
+        defaults[field.name] = field.default if factory is dataclasses.MISSING else factory()
+    tags: list[tuple[str, object]] = [(t, dataclasses.MISSING) for t in _TAGS if t in defaults]
+    return tags + [(name, default) for name, default in defaults.items() if name not in _TAGS]
 
 
-def _at_default(value: object, field: "dataclasses.Field[Any]") -> bool:
-    if isinstance(value, KvCache) and field.name == "value_dim":
-        return value.value_dim == value.key_dim
-    factory = field.default_factory
-    default = field.default if factory is dataclasses.MISSING else factory()
-    return bool(getattr(value, field.name) == default)
+def _missing(field: str, record: dict[str, object], cause: str) -> BadInput:
+    """About a tag. It is read before the other keys, so a misspelling of it is sought here."""
+    parent, _, tag = field.rpartition(".")
+    for key in islice(record, _MOST_KEYS):
+        if hint := suggestion(key, [tag]):
+            return BadInput(f"is not a field here{hint}", key).inside(parent)
+    return BadInput(cause, field)
 
 
 def _bad_input(kind: type, value: object, problem: ErrorDetails) -> BadInput:
@@ -133,17 +164,28 @@ def _bad_input(kind: type, value: object, problem: ErrorDetails) -> BadInput:
     if problem["type"].startswith("union_tag"):
         tag = context["discriminator"].strip("'")
         if "tag" not in context:
-            return BadInput("is missing", tag).inside(field)
-        cause = f"must be one of {context['expected_tags']}, not {context['tag']!r}"
-        return BadInput(cause, tag).inside(field)
+            return _missing(tag, problem["input"], "is missing").inside(field)
+        cause = f"must be one of {context['expected_tags']}, not {context['tag']!r:.60}"
+        return BadInput(cause + _nearest(context["tag"], context["expected_tags"]), tag).inside(
+            field
+        )
     if problem["type"] == "value_error":
         return BadInput(str(context["error"]), field)
+    if problem["type"] == "less_than_equal":
+        return BadInput(f"is more than the limit of {context['le']:,}", field)
+    if problem["type"] == "string_too_long":
+        return BadInput(f"is longer than the limit of {context['max_length']:,} letters", field)
+    hint = _nearest(problem["input"], context.get("expected", ""))
     cause = problem["msg"].replace("Input should", "must").replace("a valid tuple", "a list")
     if problem["type"].startswith(("dataclass", "model_attributes", "dict_type")):
         cause = "must be a JSON object"
     if problem["type"].startswith(("int_", "finite_number")):
         cause = "must be a whole number"
-    return BadInput(f"{cause}, not {problem['input']!r:.60}", field)
+    return BadInput(f"{cause}, not {problem['input']!r:.60}{hint}", field)
+
+
+def _nearest(word: object, quoted_words: str) -> str:
+    return suggestion(str(word), re.findall("'(.+?)'", quoted_words))
 
 
 def _field_path(value: object, location: tuple[int | str, ...]) -> str:

@@ -1,23 +1,22 @@
 """From a file's bytes to JSON values, however the file was saved."""
 
 import json
+from collections import Counter
 from pathlib import Path
 
 from multikv_contract.errors import BadInput
-
-MAX_FILE_BYTES = 64 * 2**20
-MAX_NESTING = 64
+from multikv_contract.limits import MAX_NESTING, MAX_TEXT_BYTES, MAX_VALUES
 
 
 def read_text(path: Path) -> str:
     """The text of a file in UTF-8, UTF-16 or UTF-32, with any byte-order mark or line ends."""
     try:
         with path.open("rb") as file:
-            data = file.read(MAX_FILE_BYTES + 1)
+            data = file.read(MAX_TEXT_BYTES + 1)
     except OSError as error:
         raise BadInput(f"cannot be read: {error.strerror}", file=str(path)) from None
-    if len(data) > MAX_FILE_BYTES:
-        raise BadInput(f"is larger than the limit of {MAX_FILE_BYTES >> 20} MiB", file=str(path))
+    if len(data) > MAX_TEXT_BYTES:
+        raise BadInput(f"is larger than the limit of {MAX_TEXT_BYTES >> 20} MiB", file=str(path))
     try:
         return data.decode(json.detect_encoding(data)).replace("\r\n", "\n").replace("\r", "\n")
     except UnicodeDecodeError as error:
@@ -31,6 +30,8 @@ def parse_json(text: str) -> object:
     >>> parse_json('{"span": null, "layer": 3}')
     {'layer': 3}
     """
+    if sum(map(text.count, ",[{")) > MAX_VALUES:
+        raise BadInput(f"holds more values than the limit of {MAX_VALUES:,}")
     too_deep = BadInput(f"is nested deeper than the limit of {MAX_NESTING}")
     try:
         value = json.loads(text, object_pairs_hook=_object)
@@ -38,7 +39,7 @@ def parse_json(text: str) -> object:
         if not text.strip():
             raise BadInput("is empty") from None
         line = f"line {error.lineno}, " if "\n" in text else ""
-        raise BadInput(f"is not JSON: {error.msg} ({line}column {error.colno})") from None
+        raise BadInput(f"is not JSON: {_syntax(error)} ({line}column {error.colno})") from None
     except RecursionError:
         raise too_deep from None
     except BadInput:
@@ -61,13 +62,28 @@ def read_json(path: Path) -> object:
         raise error.in_file(str(path)) from None
 
 
+def _syntax(error: json.JSONDecodeError) -> str:
+    """What is wrong, in the words of someone who typed it."""
+    before, after = error.doc[: error.pos].rstrip(), error.doc[error.pos :]
+    if error.msg == "Extra data" and after.startswith("{"):
+        return "a second object follows the first; only a .jsonl golden file holds several"
+    if after.startswith(("//", "/*", "#")):
+        return "JSON has no comments"
+    if after.startswith(("'", "\u201c", "\u201d")):
+        return 'JSON quotes with "'
+    if "trailing comma" in error.msg or (before.endswith(",") and after.startswith(("]", "}"))):
+        return "a comma follows the last item"
+    return error.msg if after else "it ends too early"
+
+
 def _object(pairs: list[tuple[str, object]]) -> dict[str, object]:
-    seen = set()
-    for key, _ in pairs:
-        if key in seen:
-            raise BadInput(f"the key {key!r} appears twice in one object")
-        seen.add(key)
-    return {key: value for key, value in pairs if value is not None}
+    fields = dict(pairs)
+    if len(fields) < len(pairs):
+        [(key, _)] = Counter(key for key, _ in pairs).most_common(1)
+        raise BadInput(f"the key {key!r:.200} appears twice in one object")
+    if None in fields.values():
+        return {key: value for key, value in pairs if value is not None}
+    return fields
 
 
 def _nested_in(value: object) -> list[object]:

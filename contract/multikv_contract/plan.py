@@ -3,7 +3,16 @@
 from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
-from multikv_contract.fields import Count, Name, Positive, Record
+from multikv_contract.fields import (
+    CheckpointBlocks,
+    Count,
+    DraftTokens,
+    Name,
+    Positive,
+    Record,
+    Size,
+    Tokens,
+)
 from multikv_contract.topology import Topology
 
 Policy = Literal["published", "vllm", "optimal", "own"]
@@ -17,12 +26,12 @@ class Options(Record):
 
     policy: Policy
     layout: Layout
-    memory_bytes: Positive
-    max_len: Positive
-    step_tokens: Positive = 2048
+    memory_bytes: Size
+    max_len: Tokens
+    step_tokens: Tokens = 2048
     prefix_caching: bool = False
-    draft_tokens: Count = 0
-    checkpoint_blocks: Count = 0
+    draft_tokens: DraftTokens = 0
+    checkpoint_blocks: CheckpointBlocks = 0
     hybrid: bool = True
     max_groups: Positive | None = None
 

@@ -1,30 +1,36 @@
 """A topology: the named caches of a model."""
 
 from dataclasses import dataclass, field
+from math import lcm
 from typing import Annotated, Literal
 
 from multikv_contract.errors import BadInput, suggestion
 from multikv_contract.fields import (
     FORMAT_VERSION,
+    CacheName,
     Count,
     Dtype,
     Name,
     Positive,
     Record,
+    Size,
     TaggedBy,
+    Tokens,
     Version,
+    at_most,
 )
+from multikv_contract.limits import MAX_CACHES, MAX_DIMENSIONS, MAX_STRIDE_ALIGN, MAX_TENSORS
 
 Keep = Literal["all", "window", "chunk", "ring"]
 
 
 @dataclass(frozen=True, kw_only=True)
 class _Cache(Record):
-    name: Name
+    name: CacheName
     layer: Count
-    block_tokens: Positive
-    page_bytes: Positive | None = None
-    stride_align: Positive = 1
+    block_tokens: Tokens
+    page_bytes: Size | None = None
+    stride_align: Size = 1
     draft: bool = False
 
 
@@ -32,9 +38,9 @@ class _Cache(Record):
 class _PagedCache(_Cache):
     dtype: Dtype
     keep: Keep = "all"
-    span: Positive | None = None
-    tokens_per_row: Positive = 1
-    row_bytes: Positive | None = None
+    span: Tokens | None = None
+    tokens_per_row: Tokens = 1
+    row_bytes: Size | None = None
 
     def __post_init__(self) -> None:
         if self.keep in ("window", "chunk") and self.span is None:
@@ -70,14 +76,14 @@ class LatentCache(_PagedCache):
 
     kind: Literal["latent"] = "latent"
     dim: Positive
-    page_align: Positive = 1
+    page_align: Size = 1
 
 
 @dataclass(frozen=True, kw_only=True)
 class StateTensor(Record):
     """One tensor of a recurrent state."""
 
-    shape: tuple[Positive, ...]
+    shape: Annotated[tuple[Positive, ...], at_most(MAX_DIMENSIONS)]
     dtype: Dtype
 
 
@@ -86,7 +92,7 @@ class StateCache(_Cache):
     """A recurrent state: its tensors stand back to back in one page."""
 
     kind: Literal["state"] = "state"
-    tensors: tuple[StateTensor, ...]
+    tensors: Annotated[tuple[StateTensor, ...], at_most(MAX_TENSORS)]
 
     def __post_init__(self) -> None:
         if not self.tensors:
@@ -103,7 +109,7 @@ class Topology(Record):
 
     multikv: Version = FORMAT_VERSION
     name: Name
-    caches: tuple[Annotated[Cache, TaggedBy("kind")], ...]
+    caches: Annotated[tuple[Annotated[Cache, TaggedBy("kind")], ...], at_most(MAX_CACHES)]
     groups: tuple[tuple[Name, ...], ...] | None = None
     borrows: dict[Name, Name] = field(default_factory=dict, hash=False)
 
@@ -115,6 +121,7 @@ class Topology(Record):
             if places.setdefault(cache.name, place) != place:
                 cause = f"{cache.name!r} is also the name of caches[{places[cache.name]}]"
                 raise BadInput(cause, f"caches[{place}].name")
+        _check_alignment(self.caches)
         if self.groups is not None:
             _check_groups(self.groups, places)
         for borrower, owner in self.borrows.items():
@@ -123,6 +130,15 @@ class Topology(Record):
             if owner not in places:
                 cause = f"{borrower!r} borrows {owner!r}, which is no cache"
                 raise BadInput(cause + suggestion(owner, places), "borrows")
+
+
+def _check_alignment(caches: tuple[Cache, ...]) -> None:
+    common = 1
+    for place, cache in enumerate(caches):
+        common = lcm(common, cache.stride_align)
+        if common > MAX_STRIDE_ALIGN:
+            cause = f"takes the caches' common alignment past the limit of {MAX_STRIDE_ALIGN:,}"
+            raise BadInput(cause, f"caches[{place}].stride_align")
 
 
 def _check_groups(groups: tuple[tuple[str, ...], ...], caches: dict[str, int]) -> None:

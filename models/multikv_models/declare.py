@@ -6,7 +6,14 @@ docs/models.md lists the families and what is assumed of each. No code of the mo
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-from multikv_contract import BadInput, StateCache, Topology
+from multikv_contract import BadInput, Cache, StateCache, Topology
+from multikv_contract.limits import (
+    MAX_CACHES,
+    MAX_CONFIG_PAGE_BYTES,
+    MAX_DRAFT_TOKENS,
+    MAX_LAYERS,
+    MAX_TOKENS,
+)
 from multikv_models.families import FAMILIES, Family, gemma4
 from multikv_models.families.config import Config
 from multikv_models.families.declared import Declared
@@ -18,9 +25,6 @@ from multikv_models.families.serving import (
     model_dtype,
 )
 from multikv_reference.sizes import page_bytes
-
-MAX_DRAFT_TOKENS = 1024
-MAX_PAGE_BYTES = 2**40
 
 _ENGINES: dict[str, Engine] = {"vllm": "vllm", "vllm.cpp": "vllm.cpp"}
 
@@ -73,16 +77,12 @@ def declare(
     outer = Config(config)
     text = outer.section("text_config") if "text_config" in outer else outer
     family = _family(text)
+    text.number("num_hidden_layers", 1, most=MAX_LAYERS)  # even where a pattern gives the layers
     serving, dtype_reason = _serving(Config(options), outer, text)
     serving.share(text, "num_attention_heads")
     declared = Declared(serving)
     family(text, declared)
-    if not declared.caches:
-        raise BadInput("describes a model that keeps no cache")
-    for cache in declared.caches:
-        if page_bytes(cache) > MAX_PAGE_BYTES:
-            limit = f"the limit of {MAX_PAGE_BYTES >> 40} TiB"
-            raise BadInput(f"makes a page of {cache.name} larger than {limit}")
+    _check_limits(declared.caches)
     topology = Topology(
         name=name,
         caches=tuple(declared.caches),
@@ -123,6 +123,21 @@ def _serving(options: Config, outer: Config, text: Config) -> tuple[Serving, str
         prefix="language_model.model.layers" if wrapped else "model.layers",
     )
     return serving, "as asked" if asked else "the checkpoint's" if quantized else "the model's"
+
+
+def _check_limits(caches: list[Cache]) -> None:
+    """What is declared must also be readable as a topology."""
+    if not caches:
+        raise BadInput("describes a model that keeps no cache")
+    if len(caches) > MAX_CACHES:
+        raise BadInput(f"makes {len(caches):,} caches, more than the limit of {MAX_CACHES:,}")
+    for cache in caches:
+        if page_bytes(cache) > MAX_CONFIG_PAGE_BYTES:
+            limit = f"the limit of {MAX_CONFIG_PAGE_BYTES >> 40} TiB"
+            raise BadInput(f"makes a page of {cache.name} larger than {limit}")
+        if cache.block_tokens > MAX_TOKENS:
+            limit = f"the limit of {MAX_TOKENS:,} tokens"
+            raise BadInput(f"makes a block of {cache.name} longer than {limit}")
 
 
 def _max_len(config: Config) -> int:

@@ -54,7 +54,7 @@ def wait_until(condition):
 )
 def test_a_bad_habit_is_a_clear_failure(tmp_path, monkeypatch, habit, op, words):
     monkeypatch.setenv("MULTIKV_TIMEOUT", "2" if habit in HANGS else "60")
-    monkeypatch.setattr(process, "MOST_LOG_BYTES", 2**22)
+    monkeypatch.setattr(process, "MAX_LOG_BYTES", 2**22)
     engine = script("unruly_engine.py", habit, op, tmp_path)
     status, output = in_process("golden", "check", GLM, GOLDEN / "glm-ring.json", "--exec", engine)
     assert status == 1
@@ -82,6 +82,17 @@ def test_a_hang_fails_one_check_of_the_suite(tmp_path, monkeypatch):
     assert (status, "0 passed, 1 failed" in output) == (1, True)
     assert "the engine was stopped after an earlier failure" in output
     assert not survivors(tmp_path)
+
+
+@pytest.mark.parametrize("op", ["hello", "end"])
+def test_a_failure_outside_any_check_is_in_every_report(tmp_path, op):
+    reports = ["--junit", "r.xml", "--html", "r.html", "--markdown", "r.md"]
+    engine = script("unruly_engine.py", "exit", op, tmp_path)
+    status, output = in_own_process(tmp_path, "check", "--exec", engine, *reports)
+    assert (status, "0 passed, 1 failed" in output) == (1, True)
+    for report in [output, *((tmp_path / name).read_text() for name in reports[1::2])]:
+        assert "it exited with status 3" in report
+        assert "my last words" in report
 
 
 def test_a_crash_is_no_known_failure(tmp_path):

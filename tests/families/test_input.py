@@ -126,6 +126,19 @@ def test_refusals_name_the_field_and_the_cause(config, options, field, cause):
     assert cause in refusal.value.cause
 
 
+@pytest.mark.parametrize("config", geometry.MODELS)
+def test_a_billion_layers(config):
+    text = config.get("text_config", config)
+    with pytest.raises(BadInput, match="num_hidden_layers: is more than the limit"):
+        declare(text | {"num_hidden_layers": 10**9}, "model")
+
+
+def test_too_many_caches():
+    layers = {"num_hidden_layers": 10_000, "compress_ratios": [4] * 10_000}
+    with pytest.raises(BadInput, match="makes 50,001 caches"):
+        declare(geometry.DEEPSEEK_V4_FLASH | layers, "model", draft_tokens=1)
+
+
 def spoilt(config, value):
     """The config with each of its fields in turn, at any depth, set to the value."""
     for key, inner in config.items():

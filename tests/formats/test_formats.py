@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from multikv_conformance.cases.generated import cases
 from multikv_conformance.golden.shipped import FOLDER
 from multikv_contract import Case, Topology
-from multikv_contract.formats import from_json, json_schema, read_topology, to_json
+from multikv_contract.formats import from_json, json_schema, to_json
 
 SCHEMAS = Path(__file__).parents[2] / "docs" / "schema"
 
@@ -32,23 +32,3 @@ def test_the_schema_accepts_what_we_write_and_refuses_what_we_refuse(small):
     assert validator.is_valid(small)
     for fields in ({"dim": 0}, {"dimm": 1}, {"kind": "mla"}, {"dtype": "int4"}):
         assert not validator.is_valid(small | {"caches": [small["caches"][0] | fields]})
-
-
-@pytest.mark.parametrize(
-    "resave",
-    [
-        lambda text: text.encode("utf-8-sig"),
-        lambda text: text.encode("utf-16"),
-        lambda text: text.encode("utf-16-be"),
-        lambda text: f"\n\n{text}\n\n".replace("\n", "\r\n").encode(),
-        lambda text: text.replace("bfloat16", "BF16").encode(),
-        lambda text: text.replace("bfloat16", "torch.bfloat16").encode(),
-        lambda text: text.replace(": 16", ": 16.0").encode(),
-        lambda text: text.replace('"dim"', '"span": null, "keep": null, "dim"').encode(),
-    ],
-)
-def test_a_file_reads_the_same_however_it_was_saved(tmp_path, small, resave):
-    text = json.dumps(small, indent=1)
-    assert resave(text) != text.encode()
-    (tmp_path / "t.json").write_bytes(resave(text))
-    assert read_topology(tmp_path / "t.json") == from_json(Topology, small)

@@ -1,15 +1,17 @@
 """Checking a backend against golden files."""
 
 from collections.abc import Iterable, Iterator
+from itertools import chain
 from pathlib import Path
 
 from multikv_conformance.backends.candidate import Candidate
 from multikv_conformance.judges.measures import check_page_sizes
-from multikv_conformance.judges.trial import Trial
+from multikv_conformance.judges.trial import Trial, levels_of
 from multikv_contract import BadInput, Case
+from multikv_contract.case import event_tokens
 from multikv_contract.errors import suggestion
 from multikv_contract.formats import read_cases
-from multikv_models.miniatures import MINIATURES
+from multikv_models.miniatures import MINIATURES, VOCABULARY
 
 _SUFFIXES = (".json", ".jsonl")
 
@@ -34,10 +36,29 @@ def load_cases(path: Path) -> dict[str, Case]:
             check_page_sizes(case.topology)
         except BadInput as error:
             raise error.inside("topology").in_file(place) from None
-        if case.miniature is not None and case.miniature not in MINIATURES:
-            cause = f"{case.miniature!r} is no miniature{suggestion(case.miniature, MINIATURES)}"
-            raise BadInput(cause, "miniature", place)
+        try:
+            _check_miniature(case)
+        except BadInput as error:
+            raise error.in_file(place) from None
     return cases
+
+
+def _check_miniature(case: Case) -> None:
+    if case.miniature is None:
+        return
+    if case.miniature not in MINIATURES:
+        cause = f"{case.miniature!r} is no miniature{suggestion(case.miniature, MINIATURES)}"
+        raise BadInput(cause, "miniature")
+    if "forward" not in levels_of(case):
+        return
+    names = {cache.name for cache in case.topology.caches}
+    for cache in MINIATURES[case.miniature].topology.caches:
+        if cache.name not in names:
+            raise BadInput(f"lacks {cache.name!r}, which the miniature needs", "topology.caches")
+    highest = max(chain(*event_tokens(case.events)), default=0)
+    if highest >= VOCABULARY:
+        cause = f"hold the token {highest}, and a miniature's are below {VOCABULARY}"
+        raise BadInput(cause, "events")
 
 
 def golden_trial(case: Case, candidate: Candidate) -> Trial:

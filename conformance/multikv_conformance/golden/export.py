@@ -8,6 +8,7 @@ from multikv_conformance.backends.protocol.messages import topology_json
 from multikv_conformance.backends.protocol.tensors import tensors_bytes
 from multikv_conformance.cases.script import text
 from multikv_conformance.golden.files import json_text, write_atomically
+from multikv_conformance.interrupts import held_interrupts
 from multikv_contract import BadInput
 from multikv_contract.fields import FORMAT_VERSION
 from multikv_models.forward import load_model
@@ -51,8 +52,9 @@ def export(miniature: Miniature, folder: Path, tolerance: float) -> list[Path]:
     if not (folder / MANIFEST).exists():  # it may be a real model's folder
         for path in filter(Path.exists, (folder / name for name in files)):
             raise BadInput("exists, and is not from an earlier export", file=str(path))
-    for name, content in files.items():
-        write_atomically(folder / name, content)
+    with held_interrupts():
+        for name, content in files.items():
+            write_atomically(folder / name, content)
     return [folder / name for name in files]
 
 

@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import cast
 
 from multikv_conformance.backends.candidate import REFERENCE, THE_REFERENCE
+from multikv_conformance.golden.bounds import check_integers, require_bounded
 from multikv_conformance.judges.finding import differences
 from multikv_conformance.judges.index import index_answer
 from multikv_conformance.judges.measures import waste
@@ -29,10 +30,13 @@ def recorded(case: Case) -> Case:
         return replace(plain, expect=_waste_bound(case))
     if isinstance(answer, PlanRefused):
         return replace(plain, expect=plan_answer(answer))
+    check_integers(answer)
     values = {}
     for level in levels:
         try:
-            values[level] = _values(plain, answer, level)
+            with Trial(plain, THE_REFERENCE).judging(level):
+                require_bounded(plain, answer, level)
+                values[level] = _values(plain, answer, level)
         except Unsupported:  # a real model's store, for one
             if level in (case.expect or {}):
                 raise

@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 
 from multikv_conformance.backends.candidate import Candidate
+from multikv_conformance.golden.bounds import require_bounded
 from multikv_conformance.golden.check import golden_files, golden_trial, load_cases
 from multikv_conformance.judges.finding import mismatch
 from multikv_conformance.judges.trial import Trial, levels_of
@@ -39,20 +40,25 @@ def _check(place: str, case: Case, candidate: Candidate) -> list[Result]:
 
 
 def _judge(trial: Trial, level: Level) -> None:
+    if level not in ("plan", "index") and level in trial.candidate.levels:
+        with trial.judging(level):
+            require_bounded(trial.case, trial.plan, level)
+            _compare_counts(trial, level)
+    trial.run(level)
+
+
+def _compare_counts(trial: Trial, level: Level) -> None:
     """Values that fit no step would be compared with nothing, so they are a difference."""
     case, expect = trial.case, trial.case.expect or {}
-    if level in ("store", "forward") and level in expect and level in trial.candidate.levels:
-        from multikv_conformance.judges.replay import stepped_sequences
+    if level not in ("store", "forward") or level not in expect:
+        return
+    from multikv_conformance.judges.replay import stepped_sequences
 
-        for number, chunks in enumerate(stepped_sequences(case, trial.plan)):
-            if level == "store":
-                recorded, given = (
-                    len(expect["store"][number]),
-                    len(case.topology.caches) * bool(chunks),
-                )
-            else:
-                recorded, given = sum(map(bool, expect["forward"][number])), len(chunks)
-            if recorded != given:
-                rule = "A step has a checksum for each cache, and logits for each chunk."
-                raise mismatch(level, f"event {number}", "values", recorded, given, rule)
-    trial.run(level)
+    for number, chunks in enumerate(stepped_sequences(case, trial.plan)):
+        if level == "store":
+            recorded, given = len(expect["store"][number]), len(case.topology.caches) * bool(chunks)
+        else:
+            recorded, given = sum(map(bool, expect["forward"][number])), len(chunks)
+        if recorded != given:
+            rule = "A step has a checksum for each cache, and logits for each chunk."
+            raise mismatch(level, f"event {number}", "values", recorded, given, rule)

@@ -2,13 +2,15 @@
 
 import json
 from collections.abc import Iterable, Iterator
+from itertools import filterfalse
 from pathlib import Path
 
 from multikv_conformance.golden.check import golden_files, load_cases
 from multikv_conformance.golden.files import case_text, write_atomically
 from multikv_conformance.golden.record import SOURCE, recorded
 from multikv_conformance.judges.changes import plan_changes
-from multikv_contract import Case, Unsupported
+from multikv_conformance.judges.finding import Mismatch
+from multikv_contract import BadInput, Case, Unsupported
 from multikv_contract.formats import to_json
 from multikv_contract.json_text import read_text
 
@@ -19,6 +21,8 @@ def update(paths: Iterable[Path], *, force: bool) -> Iterator[tuple[str, str, li
     Every file is read before any is written, and one that does not change is not touched.
     """
     files = {path: load_cases(path) for path in golden_files(paths)}
+    for path in filterfalse(Path.is_file, files):
+        raise BadInput("is a pipe or a device, so it cannot be rewritten", file=str(path))
     for path, cases in files.items():
         changed, report = {}, []
         for place, case in cases.items():
@@ -32,6 +36,10 @@ def update(paths: Iterable[Path], *, force: bool) -> Iterator[tuple[str, str, li
             except Unsupported as reason:
                 report.append((place, "kept", [str(reason)]))
                 continue
+            except Mismatch as failure:
+                raise BadInput(f"cannot be run by the reference: {failure}", file=place) from None
+            except BadInput as error:
+                raise error.in_file(place) from None
             if new != case:
                 changed[place] = new
             report.append((place, "unchanged" if new == case else "updated", _changes(case, new)))

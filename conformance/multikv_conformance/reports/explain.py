@@ -2,12 +2,12 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 
 from multikv_conformance.judges import measures
 from multikv_conformance.judges.overlap import first_overlap
-from multikv_contract import Case, Group, OutOfMemory, Plan, Planner
+from multikv_contract import Case, Group, Plan
 from multikv_reference.grouping import vllm_rule
 from multikv_reference.sizes import (
     blocks_needed,
@@ -103,12 +103,11 @@ class Explanation:
                 declared = blocks_needed(cache, options)
                 own = blocks_per_request(*retention(cache), group.block_tokens, options)
                 page = self.plan.pages[cache.name].bytes
-                grown = page_bytes(cache)
-                if cache.block_tokens != group.block_tokens:
-                    grown = page
-                causes["content"] += content_bytes(cache) * declared
-                causes["declared padding"] += (page_bytes(cache) - content_bytes(cache)) * declared
-                causes["changed block size"] += grown * own - page_bytes(cache) * declared
+                content, padded = content_bytes(cache), page_bytes(cache)
+                grown = padded if cache.block_tokens == group.block_tokens else page
+                causes["content"] += content * declared
+                causes["declared padding"] += (padded - content) * declared
+                causes["changed block size"] += grown * own - padded * declared
                 causes["keeping more than is read"] += grown * (held - own)
                 causes["pages padded by the policy"] += (page - grown) * held
             causes["unfilled blocks"] += (self.block_bytes(group) - self.group_bytes(group)) * held
@@ -122,17 +121,18 @@ class Explanation:
             for bucket in buckets(topology.caches)
         ]
         limit = options.max_groups or len(topology.caches)
-        narrowest = max(page_bytes(cache) for cache in topology.caches)
-        widths = {narrowest} | {
-            ceil_div(total, parts)
-            for total, _ in loads
-            for parts in range(1, min(limit, total // narrowest) + 1)
-        }
-        least = min(
-            width * sum(ceil_div(total, width) * blocks for total, blocks in loads)
-            for width in widths
-            if sum(ceil_div(total, width) for total, _ in loads) <= limit
-        )
+        narrowest = max(map(page_bytes, topology.caches))
+        # As the width shrinks, a bucket takes one more group at each of its own widths.
+        cuts: dict[int, list[int]] = {narrowest: []}
+        for total, blocks in loads:
+            for parts in range(1, min(limit, total // narrowest) + 1):
+                cuts.setdefault(ceil_div(total, parts), []).append(blocks)
+        groups, held, costs = len(loads), sum(blocks for _, blocks in loads), []
+        for width in sorted(cuts, reverse=True):
+            if groups <= limit:
+                costs.append(width * held)
+            groups, held = groups + len(cuts[width]), held + sum(cuts[width])
+        least = min(costs)
         return least / measures.needed_bytes(topology, options)
 
     def first_block_past(self, bits: int) -> int | None:
@@ -182,24 +182,3 @@ class Explanation:
                 f"a request takes {self.waste:,.1f} times what its caches need;"
                 " try --policy optimal --layout block, or --layout pools."
             )
-
-
-def memory_advice(planner: Planner, case: Case) -> str:
-    """For a plan that is out of memory: how much it needs, and the longest request that fits."""
-    topology, options = case.topology, case.options
-    plan = planner.plan(topology, measures.without_memory_limit(options))
-    needed = measures.memory_for(plan, 1)
-    fits, too_long = 0, options.max_len
-    while too_long - fits > 1:
-        middle = (fits + too_long) // 2
-        try:
-            planner.plan(topology, replace(options, max_len=middle))
-        except OutOfMemory:
-            too_long = middle
-        else:
-            fits = middle
-    longest = f"The longest that fits is --max-len {fits}." if fits else "No --max-len fits."
-    return (
-        f"one request of {options.max_len:,} tokens needs {size(needed)} (--memory {needed}),"
-        f" and there is {size(options.memory_bytes)}. {longest}"
-    )

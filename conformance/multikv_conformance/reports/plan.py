@@ -30,20 +30,22 @@ def plan_page(explanation: Explanation, index: Index, settings: Sequence[tuple[s
     plan = explanation.plan
     widest = max(explanation.block_bytes(group) for group in plan.groups)
     taken = [explanation.block_bytes(group) * group.blocks_per_request for group in plan.groups]
-    sizes = list(dict.fromkeys(page.bytes for page in plan.pages.values()))
+    most_taken = max(taken)
+    sizes = dict.fromkeys(page.bytes for page in plan.pages.values())
+    colours = {page_size: number % 6 for number, page_size in enumerate(sizes)}
     blocks = [
         {
             "label": f"{number} · {keeps(group)}",
             "width": explanation.block_bytes(group) / widest,
             "filled": explanation.group_bytes(group) / explanation.block_bytes(group),
-            "request": taken[number] / max(taken),
+            "request": taken[number] / most_taken,
             "request_size": size(taken[number]),
             "pages": [
                 {
                     "name": name,
                     "size": size(plan.pages[name].bytes),
                     "width": plan.pages[name].bytes / explanation.block_bytes(group),
-                    "colour": sizes.index(plan.pages[name].bytes) % 6,
+                    "colour": colours[plan.pages[name].bytes],
                 }
                 for name in sorted(group.caches, key=lambda name: plan.pages[name].offset)
             ],

@@ -55,6 +55,7 @@ class Result:
         return replace(result, seconds=time.perf_counter() - started)
 
     def replayed_by(self, path: str) -> "Result":
+        path = f"./{path}" if path.startswith("-") else path
         return replace(
             self, again=shlex.join(["multikv", "golden", "check", path, *self.arguments])
         )

@@ -1,10 +1,15 @@
 """Reports for a terminal."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from multikv_conformance.reports import text
-from multikv_conformance.reports.results import Run
 from multikv_contract import LEVELS
+
+if TYPE_CHECKING:
+    from multikv_conformance.reports.results import Run
 
 
 def columns(rows: Sequence[Sequence[object]], indent: str = "") -> str:

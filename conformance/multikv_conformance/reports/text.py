@@ -1,8 +1,12 @@
 """The words of a report, whatever its format. Users' text is made printable here."""
 
-from collections import Counter
+from __future__ import annotations
 
-from multikv_conformance.reports.results import Result, Run, Status
+from collections import Counter
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from multikv_conformance.reports.results import Result, Run, Status
 
 _MOST_CHANGES = 12
 
@@ -13,6 +17,8 @@ def printable(text: str) -> str:
     >>> print(printable("a\x1b[2J\nb é"))
     a\x1b[2J\nb é
     """
+    if text.isprintable():
+        return text
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 

@@ -5,14 +5,17 @@ import os
 import shlex
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import closing, contextmanager
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import pytest
 
+from multikv_conformance.backends.protocol.failure import ProtocolError
 from multikv_conformance.golden.files import case_text, write_atomically
+from multikv_conformance.interrupts import end_at_exit, held_interrupts
 from multikv_conformance.judges.finding import Finding
 from multikv_conformance.reports.results import Result, Run, versions, without_cascades
 from multikv_conformance.suite.settings import Settings
@@ -58,6 +61,21 @@ class _Gatherer:
         return replace(task.blank, status="failed", finding=finding)
 
 
+class _Starter:
+    """A pytest plug-in. Ctrl-C reaches only the main process, which then ends its workers."""
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_sessionstart(self) -> Generator[None]:
+        with held_interrupts():
+            yield
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_configure_node(self, node: Any) -> None:
+        if node.gateway.spec.popen:
+            worker = node.gateway.remote_exec("import os; channel.send(os.getpid())").receive()
+            node.config.add_cleanup(end_at_exit([worker]))
+
+
 def run_suite(
     settings: Settings,
     *,
@@ -68,19 +86,35 @@ def run_suite(
 ) -> Run:
     """Runs the checks on `workers` processes; 0 is this one. Reproducers go under `failures`."""
     started = time.perf_counter()
-    lister = Worker(settings)
     try:
+        results = _results(settings, workers, remote, progress)
+    except ProtocolError as error:
+        results = [_broken_engine(settings, error)]
+    results = list(_with_reproducers(results, settings, failures))
+    facts = versions() | {"seed": str(settings.seed), "judge": settings.judge}
+    return Run(results, facts, [], time.perf_counter() - started)
+
+
+def _results(
+    settings: Settings, workers: int | None, remote: Sequence[str], progress: Progress
+) -> list[Result]:
+    with closing(Worker(settings)) as lister:
         tasks = lister.tasks()
-    finally:
-        lister.close()
     gatherer = _Gatherer(tasks, progress)
     if workers is None:
         workers = 0 if remote else _useful_workers(tasks)
     if tasks:
         _run_pytest(settings, workers, remote, gatherer)
-    results = list(_with_reproducers(without_cascades(gatherer.results()), settings, failures))
-    facts = versions() | {"seed": str(settings.seed), "judge": settings.judge}
-    return Run(results, facts, [], time.perf_counter() - started)
+    return without_cascades(gatherer.results())
+
+
+def _broken_engine(settings: Settings, error: ProtocolError) -> Result:
+    """A failure in hello or at exit belongs to no check, and stands in place of them all."""
+    arguments = settings.backends[0]
+    finding = Finding("plan", error.subject, error.difference, error.rule, error.log)
+    blank = Result(arguments[1], arguments, "protocol", "plan", "hello-and-exit")
+    again = shlex.join(["multikv", "check", *arguments])
+    return replace(blank, status="failed", finding=finding, again=again)
 
 
 def _useful_workers(tasks: list[Task]) -> int:
@@ -111,7 +145,9 @@ def _run_pytest(
         tempfile.TemporaryDirectory() as scratch,
         _environment(environment | {"HYPOTHESIS_STORAGE_DIRECTORY": scratch}),
     ):
-        status = pytest.main(arguments, plugins=[gatherer])
+        status = pytest.main(
+            [*arguments, f"--basetemp={scratch}/pytest"], plugins=[gatherer, _Starter()]
+        )
     if status == pytest.ExitCode.INTERRUPTED:
         raise KeyboardInterrupt
 
@@ -134,7 +170,7 @@ def _with_reproducers(results: list[Result], settings: Settings, folder: Path) -
     """Saves each backend's first failure as a golden file."""
     reported: list[str] = []
     for result in results:
-        if result.status == "failed" and result.backend not in reported:
+        if result.status == "failed" and not result.again and result.backend not in reported:
             reported.append(result.backend)
             if result.reproducer is None:
                 options = ["--case", result.case, "--seed", str(settings.seed)]

@@ -2,14 +2,14 @@
 
 import json
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import TypeVar
 
 from multikv_contract import BadInput
 from multikv_contract.errors import suggestion
-
-MAX_LAYERS = 10_000
-MAX_NUMBER = 2**31 - 1
+from multikv_contract.limits import MAX_CONFIG_NUMBER, MAX_LAYERS
+from multikv_contract.quantities import TOKENS
 
 T = TypeVar("T")
 
@@ -40,9 +40,12 @@ class Config:
         return BadInput(cause, self.path + key)
 
     def number(
-        self, key: str, default: int | None = None, *, least: int = 1, most: int = MAX_NUMBER
+        self, key: str, default: int | None = None, *, least: int = 1, most: int = MAX_CONFIG_NUMBER
     ) -> int:
         value = self._value(key, default)
+        if isinstance(value, str):
+            with suppress(BadInput):
+                value = TOKENS.read(value)
         if isinstance(value, float) and value.is_integer():
             value = int(value)
         if isinstance(value, bool) or not isinstance(value, int):
@@ -61,8 +64,8 @@ class Config:
         value = self._value(key, default)
         if isinstance(value, bool) or not isinstance(value, int | float):
             raise self.error(key, f"must be a number, not {_shown(value)}")
-        if not 0 < value <= MAX_NUMBER:
-            raise self.error(key, f"must be above 0 and at most {MAX_NUMBER:,}")
+        if not 0 < value <= MAX_CONFIG_NUMBER:
+            raise self.error(key, f"must be above 0 and at most {MAX_CONFIG_NUMBER:,}")
         return value
 
     def flag(self, key: str, default: bool = False) -> bool:
@@ -81,7 +84,7 @@ class Config:
         """What the field's word means."""
         word = self.text(key, default)
         if word not in meanings:
-            hint = suggestion(word[:100], meanings) or f"; it can be {', '.join(meanings)}"
+            hint = suggestion(word, meanings) or f"; it can be {', '.join(meanings)}"
             raise self.error(key, f"{_shown(word)} is not understood{hint}")
         return meanings[word]
 

@@ -5,7 +5,8 @@ from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
 from multikv_contract import Cache, Dtype, Keep, KvCache, LatentCache, StateCache, StateTensor
-from multikv_models.families.config import MAX_LAYERS, Config
+from multikv_contract.limits import MAX_LAYERS
+from multikv_models.families.config import Config
 from multikv_models.families.serving import Serving
 
 T = TypeVar("T")

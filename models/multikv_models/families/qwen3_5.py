@@ -2,7 +2,8 @@
 
 from math import lcm
 
-from multikv_models.families.config import MAX_LAYERS, Config
+from multikv_contract.limits import MAX_LAYERS
+from multikv_models.families.config import Config
 from multikv_models.families.declared import Declared
 from multikv_models.families.states import (
     CHECKPOINT_STEP,

@@ -77,7 +77,7 @@ def read_dtype(
     for dtype in known:
         if dtype == name:
             return dtype
-    hint = suggestion(str(name)[:100], known) or f"; it can be auto, {', '.join(known)}"
+    hint = suggestion(str(name), known) or f"; it can be auto, {', '.join(known)}"
     raise config.error(key, f"{word[:60]!r} is not understood{hint}")
 
 

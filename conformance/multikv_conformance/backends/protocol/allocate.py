@@ -4,8 +4,9 @@ from collections.abc import Sequence
 
 from multikv_conformance.backends.protocol.connection import Connection
 from multikv_conformance.backends.protocol.fields import Field
-from multikv_conformance.backends.protocol.messages import MOST_BLOCK_ID, in_full, read_step
+from multikv_conformance.backends.protocol.messages import in_full, read_step
 from multikv_contract import Chunk, EventRefused, GroupId, Options, Plan, Step
+from multikv_contract.limits import MAX_BLOCK_ID
 
 _REFUSALS = tuple(EventRefused.__subclasses__())
 
@@ -71,7 +72,7 @@ class EngineAllocator:
             answer = self._connection.ask("holdings", {"requests": self._requests})
             free = [count.count() for count in self._by_group(answer["free"])]
             tables = {
-                name: [row.counts(MOST_BLOCK_ID) for row in self._by_group(answer["tables"][name])]
+                name: [row.counts(MAX_BLOCK_ID) for row in self._by_group(answer["tables"][name])]
                 for name in self._requests
             }
             self._holdings = free, tables

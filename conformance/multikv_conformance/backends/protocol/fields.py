@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 from typing import TypeVar
 
 from multikv_conformance.backends.protocol.failure import ProtocolError
+from multikv_contract.limits import MAX_INTEGER
 
 Word = TypeVar("Word", bound=str)
-MOST = 2**63 - 1
 _RULE = "Each field of a message has the type that docs/protocol.md gives it."
 
 
@@ -43,7 +43,7 @@ class Field:
             raise self.wrong("a list")
         return [Field(item, self.subject, f"{self.path}[{n}]") for n, item in enumerate(self.value)]
 
-    def count(self, least: int = 0, most: int = MOST) -> int:
+    def count(self, least: int = 0, most: int = MAX_INTEGER) -> int:
         if type(self.value) is not int or not least <= self.value <= most:
             too_large = type(self.value) is int and self.value > most
             raise self.wrong(f"at most {most}" if too_large else f"a whole number from {least}")
@@ -52,7 +52,7 @@ class Field:
     def count_or_none(self, least: int = 0) -> int | None:
         return self.count(least) if self else None
 
-    def counts(self, most: int = MOST) -> list[int]:
+    def counts(self, most: int = MAX_INTEGER) -> list[int]:
         value = self.value
         if isinstance(value, list) and all(type(n) is int and 0 <= n <= most for n in value):
             return value

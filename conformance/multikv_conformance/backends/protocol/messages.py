@@ -20,6 +20,7 @@ from multikv_contract import (
     Table,
     Topology,
 )
+from multikv_contract.limits import MAX_BLOCK_ID, MAX_TABLE_CELLS
 
 COUNTS = (
     "size",
@@ -29,7 +30,6 @@ COUNTS = (
     "num_paged",
     "num_recurrent",
 )
-MOST_BLOCK_ID = 2**31 - 1
 
 
 def in_full(value: object) -> Any:
@@ -112,7 +112,7 @@ def read_step(step: Field) -> Step:
     return Step(
         step["starts"].counts(),
         step["ends"].counts(),
-        [read_table(table) for table in step["tables"].items()],
+        read_tables(step["tables"]),
         [np.array(slots.counts(), np.int64) for slots in step["slots"].items()],
         [_copy(copy) for copy in step["copies"].items()],
     )
@@ -122,12 +122,23 @@ def tables_json(tables: Sequence[Table]) -> list[Any]:
     return [table.tolist() for table in tables]
 
 
-def read_table(table: Field) -> Table:
+def read_tables(tables: Field) -> list[Table]:
+    read, room = [], MAX_TABLE_CELLS
+    for table in tables.items():
+        read.append(read_table(table, room))
+        room -= read[-1].size
+    return read
+
+
+def read_table(table: Field, most_cells: int = MAX_TABLE_CELLS) -> Table:
     """Short rows are padded with 0."""
     import numpy as np
 
-    rows = [row.counts(MOST_BLOCK_ID) for row in table.items()]
-    padded = np.zeros((len(rows), max(map(len, rows), default=0)), np.int32)
+    rows = [row.counts(MAX_BLOCK_ID) for row in table.items()]
+    columns = max(map(len, rows), default=0)
+    if len(rows) * columns > most_cells:
+        raise table.wrong(f"a table of at most {most_cells:,} cells once it is padded")
+    padded = np.zeros((len(rows), columns), np.int32)
     for number, row in enumerate(rows):
         padded[number, : len(row)] = row
     return padded

@@ -1,5 +1,6 @@
 """An engine's process: lines in and out, each within a deadline and a size."""
 
+import atexit
 import os
 import selectors
 import shlex
@@ -16,9 +17,8 @@ from typing import IO, cast
 
 from multikv_conformance.backends.protocol import warden
 from multikv_contract import BadInput
+from multikv_contract.limits import MAX_LOG_BYTES, MAX_TEXT_BYTES
 
-MOST_LINE_BYTES = 64 * 2**20
-MOST_LOG_BYTES = 256 * 2**20  # for one request
 _LOG_KEPT_BYTES, _LOG_LINES, _LOG_WIDTH = 2**14, 10, 300
 _PIPE_BYTES = 2**16
 _LAST_WORDS_SECONDS = 2.0
@@ -54,12 +54,14 @@ class EngineProcess:
         self._status: int | None = None
         self._closed_pipe = ""
         self.running = True
+        atexit.register(self.stop)
         for pipe in (self._input, self._output, self._errors):
             os.set_blocking(pipe.fileno(), False)
         if (first := self._lifeline.recv(1)) != warden.STARTED:
             reason = (first + self._lifeline.recv(_PIPE_BYTES)).decode(errors="replace")
             self.stop()
-            raise BadInput(f"{words[0]!r} cannot be started: {reason}", "--exec")
+            cause = f"{words[0]!r} cannot be started: {reason}{_quoting_hint(words)}"
+            raise BadInput(cause, "--exec")
         self._selector.register(self._output, selectors.EVENT_READ, self._read_output)
         self._selector.register(self._errors, selectors.EVENT_READ, self._read_log)
         self._selector.register(self._lifeline, selectors.EVENT_READ, self._read_status)
@@ -100,6 +102,7 @@ class EngineProcess:
         """Ends the process and all its descendants."""
         if self.running:
             self.running = False
+            atexit.unregister(self.stop)
             with suppress(OSError):
                 self._lifeline.shutdown(socket.SHUT_RDWR)
             self._warden.wait()
@@ -151,16 +154,16 @@ class EngineProcess:
         elif data:
             self._received += data
             self._lines += data.count(b"\n")
-            if len(self._received) > MOST_LINE_BYTES:
-                raise Misbehaved(f"flooded its stdout with over {MOST_LINE_BYTES >> 20} MiB")
+            if len(self._received) > MAX_TEXT_BYTES:
+                raise Misbehaved(f"flooded its stdout with over {MAX_TEXT_BYTES >> 20} MiB")
 
     def _read_log(self) -> None:
         data = _read(self._errors)
         if data == b"":
             self._forget(self._errors)
         self._keep_log(data or b"")
-        if self._logged > MOST_LOG_BYTES:
-            raise Misbehaved(f"flooded its stderr with over {MOST_LOG_BYTES >> 20} MiB")
+        if self._logged > MAX_LOG_BYTES:
+            raise Misbehaved(f"flooded its stderr with over {MAX_LOG_BYTES >> 20} MiB")
 
     def _keep_log(self, data: bytes) -> None:
         self._log = (self._log + data)[-_LOG_KEPT_BYTES:]
@@ -191,6 +194,14 @@ def _read(pipe: IO[bytes]) -> bytes | None:
         return os.read(pipe.fileno(), _PIPE_BYTES)
     except BlockingIOError:
         return None
+
+
+def _quoting_hint(words: list[str]) -> str:
+    """The command is split like a shell line, so a path with spaces needs quotes of its own."""
+    for count in range(2, len(words) + 1):
+        if os.path.isfile(path := " ".join(words[:count])):
+            return f"; quote the path within the command, as in {shlex.quote(path)}"
+    return ""
 
 
 def _split(command: str) -> list[str]:

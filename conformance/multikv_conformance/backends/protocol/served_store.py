@@ -11,13 +11,12 @@ from torch import Tensor
 from multikv_conformance.backends.pool import MOST_FILLED, shared_pool
 from multikv_conformance.backends.protocol.fields import Field
 from multikv_conformance.backends.protocol.messages import read_step, step_json
-from multikv_conformance.backends.protocol.requests import Opened, read_chunks, record
+from multikv_conformance.backends.protocol.requests import Opened, read_chunks, read_planned
 from multikv_conformance.backends.protocol.tensors import TensorFile, tensors_bytes
 from multikv_contract import (
     Backend,
     Index,
     PagedSlot,
-    Plan,
     Pooled,
     Pooling,
     Reading,
@@ -25,9 +24,9 @@ from multikv_contract import (
     Selection,
     Step,
     Store,
-    Topology,
     Unsupported,
 )
+from multikv_contract.limits import MAX_TABLE_CELLS
 from multikv_models.miniatures import MINIATURES
 
 if TYPE_CHECKING:
@@ -62,10 +61,10 @@ class ServedStore:
             pool.shared.copy_(pool.memory)
 
     def store(self, request: Field) -> None:
-        topology, plan = record(request, "topology", Topology), record(request, "plan", Plan)
+        topology, plan = read_planned(request)
 
         def open_pool() -> _Pool:
-            shared, device = shared_pool(Path(request["memory"].text())), self._backend.device
+            shared, device = _mapped_pool(request["memory"]), self._backend.device
             if device != "cpu" and len(shared) > MOST_FILLED:
                 raise Unsupported(f"the pool is too large to copy to {device} for each request")
             memory, index = shared.to(device), self._backend.index(topology, plan)
@@ -96,7 +95,7 @@ class ServedStore:
             keys = PagedSlot(request["slot"].count())
         else:
             keys = Pooled(given["keys"], request["tokens_per_row"].count(1))
-        k = request["k"].count()
+        k = request["k"].count(most=MAX_TABLE_CELLS // max(len(given["queries"]), 1))
         selection = self._pool().store.select(keys, given["queries"], given["weights"], k)
         _output(request, rows=selection.rows, counts=selection.counts)
 
@@ -141,7 +140,17 @@ class ServedStore:
 
 
 def _output(request: Field, /, **tensors: Tensor) -> None:
-    Path(request["output"].text()).write_bytes(tensors_bytes(tensors))
+    try:
+        Path(request["output"].text()).write_bytes(tensors_bytes(tensors))
+    except (OSError, ValueError):
+        raise request["output"].wrong("a path that can be written") from None
+
+
+def _mapped_pool(path: Field) -> Tensor:
+    try:
+        return shared_pool(Path(path.text()))
+    except (OSError, ValueError):
+        raise path.wrong("the path of a file that can be mapped, and is not empty") from None
 
 
 @cache

@@ -1,26 +1,36 @@
 """Any backend as an engine: it answers the protocol's requests."""
 
 import json
+import sys
 import traceback
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from functools import cached_property
 from typing import IO, TYPE_CHECKING, Any
 
 from multikv_conformance.backends.candidate import Candidate
 from multikv_conformance.backends.protocol import VERSION
 from multikv_conformance.backends.protocol.failure import ProtocolError
-from multikv_conformance.backends.protocol.fields import MOST, Field
+from multikv_conformance.backends.protocol.fields import Field
 from multikv_conformance.backends.protocol.index import index_json
 from multikv_conformance.backends.protocol.messages import (
     in_full,
     location_json,
-    read_table,
+    read_tables,
     step_json,
 )
-from multikv_conformance.backends.protocol.requests import Opened, read_chunk, read_chunks, record
+from multikv_conformance.backends.protocol.requests import (
+    Opened,
+    read_chunk,
+    read_chunks,
+    read_planned,
+    read_sent_plan,
+    record,
+)
+from multikv_conformance.golden.bounds import check_integers, require_few_blocks
 from multikv_contract import (
     Allocator,
     BadInput,
+    Batch,
     FlatIndex,
     GroupId,
     Index,
@@ -35,6 +45,7 @@ from multikv_contract import (
 )
 from multikv_contract.errors import suggestion
 from multikv_contract.json_text import parse_json
+from multikv_contract.limits import MAX_INTEGER, MAX_TEXT_BYTES
 
 if TYPE_CHECKING:
     from multikv_conformance.backends.protocol.served_store import ServedStore
@@ -50,12 +61,19 @@ _OPS: dict[Level, str] = {
 }
 
 
-def serve(candidate: Candidate, requests: Iterable[bytes], answers: IO[bytes]) -> None:
-    """Answers every line, a malformed one with the error `bad_input`."""
+def serve(candidate: Candidate, requests: IO[bytes], answers: IO[bytes]) -> None:
+    """Answers every line that is not blank, a malformed one with the error `bad_input`.
+
+    A line over the limit may never end, so it raises `BadInput`.
+    """
     server = Server(candidate)
-    for line in requests:
-        answers.write(server.answer(line).encode() + b"\n")
-        answers.flush()
+    while line := requests.readline(MAX_TEXT_BYTES + 1):
+        if len(line) > MAX_TEXT_BYTES:
+            cause = f"has a line longer than the limit of {MAX_TEXT_BYTES >> 20} MiB"
+            raise BadInput(cause, file="stdin")
+        if line.strip():
+            answers.write(server.answer(line).encode() + b"\n")
+            answers.flush()
 
 
 class Server:
@@ -66,14 +84,14 @@ class Server:
         self._ops = {"hello", *(op for level in candidate.levels for op in _OPS[level].split())}
         self._index: Opened[Index] = Opened("index")
         self._allocator: Opened[Allocator] = Opened("allocator")
-        self._groups: list[GroupId] = []
+        self._plan: Opened[Plan] = Opened("allocator")
         self._last_step: Step | None = None
 
     def answer(self, line: bytes) -> str:
         number = None
         try:
-            request = Field(parse_json(line.decode(errors="replace")), "request")
-            number = request["id"].count(-MOST)
+            request = Field(parse_json(_text(line)), "request")
+            number = request["id"].count(-MAX_INTEGER)
             result = self._method(request["op"].text())(request)
             return json.dumps({"id": number, "result": result or {}}, default=_plain)
         except ProtocolError as error:
@@ -81,8 +99,9 @@ class Server:
         except MultikvError as error:
             code, message = getattr(error, "code", "internal"), str(error)
         except Exception as error:
-            traceback.print_exc()
             code, message = "internal", f"{type(error).__name__}: {error}"
+            frame = traceback.extract_tb(error.__traceback__)[-1]
+            print(f"{message}, in {frame.name}, {frame.filename}:{frame.lineno}", file=sys.stderr)
         return json.dumps({"id": number, "error": {"code": code, "message": message}})
 
     def hello(self, request: Field) -> Result:
@@ -98,22 +117,24 @@ class Server:
         } | ({"block_ids": "own"} if candidate.own_block_ids else {})
 
     def plan(self, request: Field) -> Result:
-        topology, options = (
-            record(request, "topology", Topology),
-            record(request, "options", Options),
-        )
+        topology = record(request, "topology", Topology)
+        options = record(request, "options", Options)
         self._candidate.require(options)
-        return dict(in_full(self._backend.plan(topology, options)))
+        plan = self._backend.plan(topology, options)
+        check_integers(plan)
+        return dict(in_full(plan))
 
     def index(self, request: Field) -> Result:
-        topology, plan = record(request, "topology", Topology), record(request, "plan", Plan)
+        topology, plan = read_planned(request)
         return index_json(self._index.replace(lambda: self._backend.index(topology, plan)))
 
     def find(self, request: Field) -> Result:
         return {"flat": require(self._index().find(request["name"].text()), FlatIndex).value}
 
     def payload_at(self, request: Field) -> Result:
-        return location_json(self._index().payload_at(FlatIndex(request["flat"].count(-MOST))))
+        return location_json(
+            self._index().payload_at(FlatIndex(request["flat"].count(-MAX_INTEGER)))
+        )
 
     def resolve(self, request: Field) -> Result:
         return location_json(self._index().resolve(request["name"].text()))
@@ -122,20 +143,19 @@ class Server:
         return {"name": self._index().first_name}
 
     def attach(self, request: Field) -> None:
-        tables = [read_table(table) for table in request["tables"].items()]
-        self._index().attach(Step([], [], tables, [], []))
+        self._index().attach(Step([], [], read_tables(request["tables"]), [], []))
 
     def num_group_block_tables(self, request: Field) -> Result:
         return {"count": self._index().num_group_block_tables}
 
     def block_table_for_group(self, request: Field) -> Result:
-        table = self._index().block_table_for_group(GroupId(request["group"].count(-MOST)))
+        table = self._index().block_table_for_group(GroupId(request["group"].count(-MAX_INTEGER)))
         return None if table is None else {"table": table}
 
     def allocator(self, request: Field) -> Result:
-        plan, options = record(request, "plan", Plan), record(request, "options", Options)
+        plan, options = read_sent_plan(request), record(request, "options", Options)
         allocator = self._allocator.replace(lambda: self._backend.allocator(plan, options))
-        self._groups = [GroupId(number) for number in range(len(plan.groups))]
+        self._plan.replace(lambda: plan)
         return {"scheduled": True} if hasattr(allocator, "next_pass") else None
 
     def next_pass(self, request: Field) -> Result:
@@ -149,7 +169,9 @@ class Server:
         return {"hit": self._allocator().admit(request["request"].text(), prompt)}
 
     def step(self, request: Field) -> Result:
-        self._last_step = self._allocator().step(read_chunks(request))
+        chunks = read_chunks(request)
+        require_few_blocks(self._plan(), [Batch(chunks)])
+        self._last_step = self._allocator().step(chunks)
         return step_json(self._last_step)
 
     def rollback(self, request: Field) -> None:
@@ -168,12 +190,12 @@ class Server:
         self._allocator().free(request["request"].text())
 
     def holdings(self, request: Field) -> Result:
-        allocator = self._allocator()
+        allocator, groups = self._allocator(), list(map(GroupId, range(len(self._plan().groups))))
         return {
-            "free": [allocator.num_free_blocks(group) for group in self._groups],
+            "free": [allocator.num_free_blocks(group) for group in groups],
             "tables": {
-                name: [allocator.block_table(name, group) for group in self._groups]
-                for name in request["requests"].texts()
+                name: [allocator.block_table(name, group) for group in groups]
+                for name in dict.fromkeys(request["requests"].texts())
             },
         }
 
@@ -191,6 +213,13 @@ class Server:
         from multikv_conformance.backends.protocol.served_store import ServedStore
 
         return ServedStore(self._backend, lambda: self._last_step)
+
+
+def _text(line: bytes) -> str:
+    try:
+        return line.decode("utf-8-sig").strip()
+    except UnicodeDecodeError as error:
+        raise BadInput(f"is not UTF-8 text (byte {error.start})") from None
 
 
 def _plain(value: Any) -> object:

@@ -9,6 +9,7 @@ from safetensors import SafetensorError
 from torch import Tensor
 
 from multikv_conformance.backends.protocol.failure import ProtocolError
+from multikv_contract.limits import MAX_TENSOR_FILE_BYTES
 
 _RULE = "A safetensors file holds the tensors that docs/protocol.md names for its request."
 
@@ -29,8 +30,8 @@ class TensorFile:
     def __init__(self, path: Path, subject: str, device: str = "cpu") -> None:
         self._subject, self._device = subject, device
         try:
-            self._tensors = safetensors.torch.load(path.read_bytes())
-        except (OSError, SafetensorError) as error:
+            self._tensors = safetensors.torch.load(_file_bytes(path))
+        except (OSError, SafetensorError, ValueError, KeyError, RuntimeError) as error:
             cause = error.strerror if isinstance(error, OSError) else error
             raise ProtocolError(subject, f"{path.name} cannot be read: {cause}", _RULE) from None
 
@@ -52,3 +53,11 @@ class TensorFile:
             difference = f"{name}: expected {expected}, got {tensor.dtype} {list(tensor.shape)}"
             raise ProtocolError(self._subject, difference.replace("torch.", ""), _RULE)
         return tensor
+
+
+def _file_bytes(path: Path) -> bytes:
+    if path.stat().st_size > MAX_TENSOR_FILE_BYTES:
+        raise ValueError(f"it is larger than the limit of {MAX_TENSOR_FILE_BYTES >> 20} MiB")
+    if not path.is_file():
+        raise ValueError("it is not a regular file")
+    return path.read_bytes()

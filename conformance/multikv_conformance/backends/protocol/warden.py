@@ -23,6 +23,7 @@ def watch(lifeline: socket.socket, command: list[str]) -> None:
     """Runs the command until the other end of `lifeline` closes."""
     if sys.platform == "linux":  # orphans come to this process, whatever session they are in
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    signal.pthread_sigmask(signal.SIG_SETMASK, [])  # a worker's mask is not for the engine
     try:
         engine = subprocess.Popen(command, process_group=0)
     except OSError as error:
