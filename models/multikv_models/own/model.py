@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from copy import deepcopy
 from dataclasses import replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import pairwise
 from typing import Any
 
@@ -32,6 +32,7 @@ from multikv_models.own.config import model_types
 from multikv_models.own.narrow import narrow
 
 _BLOCKS = (4, 6, 12, 3)
+_SEEDS = 4
 _MOST_NUMBERS, _MOST_TENSORS = 50_000_000, 20_000
 _TOKENS = tuple((37 * position + 11) % VOCABULARY for position in range(40))
 _CHUNKS, _DECODES = (1, 3, 19, 20, 40), (19, 20, 21, 22)
@@ -44,18 +45,18 @@ class OwnModel:
     """
 
     def __init__(self, fields: Mapping[str, Any], tolerance: float) -> None:
-        with quietly(), _offline():
-            self.model = _build(_config(fields))
-            self.anatomy = Anatomy(self.model, chunks=True)
-            _scale_logits(self.model, self.anatomy.run(_TOKENS, None))
-        topology = self.anatomy.topology(f"{self.model.config.model_type}-miniature", _BLOCKS)
-        caches = tuple(awkward(cache, cache.block_tokens) for cache in topology.caches)
-        self.topology = replace(topology, caches=caches)
-        self.uncached = lru_cache(maxsize=16)(lambda tokens: self.anatomy.run(tokens, None))
-        with failing_as("transformers fails to run it"):
-            self.stepwise = not self._error(self.anatomy.carried(_TOKENS, _CHUNKS)) <= tolerance
+        with quietly(), _offline(), failing_as("transformers fails to run it"):
+            config = _config(fields)
+            for seed in range(_SEEDS):
+                error = self._seeded(config, seed)
+                if not tolerance / 3 < error < 30 * tolerance:  # between them it may be rounding
+                    break
+            self.stepwise = not error <= tolerance
             if self.stepwise:
                 self._check_decoding(tolerance)
+        topology = self.anatomy.topology(f"{config.model_type}-miniature", _BLOCKS)
+        caches = tuple(awkward(cache, cache.block_tokens) for cache in topology.caches)
+        self.topology = replace(topology, caches=caches)
 
     def logits(
         self, chunks: Sequence[Chunk], step: Step, index: Index, store: Store, device: str
@@ -91,6 +92,14 @@ class OwnModel:
         """The logits from `start` on, of a request that was cached up to there by no backend."""
         rest = range(start + 1, len(tokens) + 1) if self.stepwise else [len(tokens)]
         return self.anatomy.carried(tokens, [start, *rest] if start else rest)[start:]
+
+    def _seeded(self, config: Any, seed: int) -> float:
+        """Builds the model. Returns how far a chunked prefill is from its uncached logits."""
+        self.model = _build(config, seed)
+        self.anatomy = Anatomy(self.model, chunks=True)
+        _scale_logits(self.model, self.anatomy.run(_TOKENS, None))
+        self.uncached = lru_cache(maxsize=16)(partial(self.anatomy.run, held=None))
+        return self._error(self.anatomy.carried(_TOKENS, _CHUNKS))
 
     def _error(self, logits: Tensor) -> float:
         return float((logits - self.uncached(_TOKENS)[: len(logits)]).abs().max())
@@ -148,7 +157,7 @@ def _float(fields: dict[str, Any]) -> Any:
     return float(fields["__float__"]) if fields.keys() == {"__float__"} else fields
 
 
-def _build(config: Any) -> Model:
+def _build(config: Any, seed: int) -> Model:
     def build() -> Model:
         auto: Any = AutoModelForCausalLM if config.model_type in CAUSAL else AutoModel
         return auto.from_config(
@@ -162,9 +171,9 @@ def _build(config: Any) -> Model:
     with failing_as("transformers fails to build its miniature"), torch.random.fork_rng([]):
         with torch.device("meta"), _size_limit():
             build()
-        torch.default_generator.manual_seed(0)
+        torch.default_generator.manual_seed(seed)
         model = build().eval()
-        seed_weights(model, 0, getattr(config, "num_hidden_layers", 1))
+        seed_weights(model, seed, getattr(config, "num_hidden_layers", 1))
         _soften_attention(model)
     return model
 

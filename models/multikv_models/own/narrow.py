@@ -27,6 +27,8 @@ _MOST = {
     r"\w*_experts|\w*experts_per_\w+|moe_(top_?k|k)|top_k|split_ngram_parts|\w+_iters": 2,
     r"\w*(intermediate|ffn|feed_forward)\w*_(size|dim)(_mlp)?|ffn_dim|[dn]_inner|dff|dim_ff": 32,
     r"\w+_(low)?rank|\w+_latent_size|hidden_size_per_layer_input|block_multiple_of": 16,
+    r"attention_hidden_size": 2 * _WIDTH,  # Zamba's attention also sees the embedding
+    r"attention_head_dim": 2 * _WIDTH // _HEADS,
     r"\w*hidden_size|d_model|n_embe?d|\w*emb(ed|edding)?_(proj_)?(dim|size)|lru_width": _WIDTH,
     r"block_(ff_)?dim|conv_dim(_out)?": _WIDTH,
     r"attention_chunk_size": _SPAN,
@@ -38,7 +40,12 @@ _LENGTHS = re.compile(r"max_(position_embeddings|seq_len|target_positions)|n_(po
 _KV_HEADS = re.compile(r"\w*(key_value|kv)_heads|kv_n_heads")
 _QUERY_HEADS = ("num_attention_heads", "n_heads", "n_head", "num_heads")
 _TIED_TO_HEADS = re.compile(r"_head_dim|rotary|mrope|per_layer_config|kv_channels")
-_FLAGS = {"tie_word_embeddings": False, "use_mamba_kernels": False, "is_decoder": True}
+_FIXED = {
+    "tie_word_embeddings": False,
+    "use_mamba_kernels": False,
+    "is_decoder": True,
+    "time_step_min": 1e-9,  # transformers applies it in a prefill, and not in a decode
+}
 
 
 def narrow(fields: Mapping[str, Any]) -> dict[str, Any]:
@@ -71,8 +78,8 @@ def _narrowed(
             return _narrowed(value, seen, windows)
         if isinstance(value, list | tuple):
             return type(value)(value_of(key, item) for item in value)
-        if isinstance(value, bool):
-            return _FLAGS.get(key, value)
+        if isinstance(value, bool | float):
+            return _FIXED.get(key, value)
         return _number(key, value, seen, windows) if isinstance(value, int) else value
 
     return {key: value_of(str(key), value) for key, value in fields.items()}
