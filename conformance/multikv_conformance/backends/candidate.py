@@ -87,6 +87,11 @@ class Candidate:
         return self._declared("layouts", get_args(Layout))
 
     @property
+    def is_engine(self) -> bool:
+        """Whether it is reached through the protocol."""
+        return self.arguments[0] == "--exec"
+
+    @property
     def own_block_ids(self) -> bool:
         return getattr(self.backend.part, "block_ids", None) == "own"
 

@@ -1,12 +1,13 @@
-"""Cases that outgrow a kernel's tiles, as real models do and the miniatures never can.
+"""Cases that are large in one way each, as real models are and the miniatures never can be.
 
-No width is a power of two, so that the last tile of every loop is only partly filled.
+They outgrow a kernel's tiles, a narrow integer or an array of fixed length. No width is a power of
+two, so that the last tile of every loop is only partly filled.
 """
 
 from multikv_conformance.cases.scenarios import Scenario
 from multikv_conformance.cases.script import Script, text
 from multikv_conformance.cases.topologies import kv, latent, published
-from multikv_contract import Batch, Fork, Rollback, StateCache, StateTensor
+from multikv_contract import Admit, Batch, Fork, Free, Rollback, StateCache, StateTensor
 
 
 def _state(layer: int) -> StateCache:
@@ -29,7 +30,7 @@ WIDE = published(
 
 LONG = published(
     "long",
-    [kv("attn", 0, heads=2, key_dim=6, dtype="uint8", block_tokens=48)],
+    [kv("attn", 0, heads=2, key_dim=6, dtype="uint8", block_tokens=4)],
     [
         kv(
             "attn",
@@ -40,6 +41,33 @@ LONG = published(
             keep="window",
             span=530,
             block_tokens=20,
+        )
+    ],
+)
+
+# Pages and strides past 32 bits; with a few dozen requests, slots too.
+VAST = published(
+    "vast",
+    [kv("attn", 0, heads=3, key_dim=6, dtype="bfloat16", block_tokens=2**26)],
+    [latent("attn", 1, dim=40, dtype="uint8", keep="window", span=70_001, block_tokens=2**26)],
+    [_state(70_000)],
+)
+VAST_MAX_LEN = 2**27 + 3
+
+# More slots and groups than a byte counts. Names differ only in their case, start or far end.
+_LONG_NAME = "attn." + "x" * 130
+MANY = published(
+    "many",
+    *([_state(layer)] for layer in range(260)),
+    [
+        latent(name, layer, dim=8, dtype="uint8", block_tokens=12)
+        for layer in range(52)
+        for name in (
+            "attn",
+            "Attn",
+            f"draft.layers.{layer}.attn",
+            _LONG_NAME + "k",
+            _LONG_NAME + "v",
         )
     ],
 )
@@ -59,14 +87,39 @@ def long_chunks(script: Script) -> None:
 
 def long_context(script: Script) -> None:
     """Short chunks and decodes after a long prompt, beside a request that has only begun."""
+    script.admit("x", text(3, 600), 450)
     script.admit("a", text(1, 600), 590)
     script.admit("b", text(2), 2)
-    script.reach(a=590)
+    script.reach(x=450, a=590)
     script.reach(b=2, a=593)
     script.do(Fork("a", "c"))
     script.texts["c"] = text(1, 593) + text(3, 1)
     script.reach(c=594, b=3, a=594)
     script.reach(a=595)
+
+
+def long_prefix(script: Script) -> None:
+    """Prompts that differ from a long cached one in one token, and only in its high bits."""
+    known = text(1, 600)
+    script.admit("a", known, 600)
+    script.reach(a=600)
+    for at, bit in ((0, 16), (130, 17), (300, 18), (570, 30), (599, 16)):
+        script.do(Admit("b", (*known[:at], known[at] + 2**bit, *known[at + 1 :])), Free("b"))
+    for name in "bc":  # the second must hit the first, however far back it parted from `a`
+        script.admit(name, (known[0] + 1, *known[1:]), 600)
+        script.reach(**{name: 600})
+
+
+def crowd(script: Script) -> None:
+    """One batch of many requests, and many forks that share one's blocks and then leave them."""
+    names = [f"r{number}" for number in range(70)]
+    for number, name in enumerate(names[:50]):
+        script.admit(name, text(number), 1)
+    script.reach(**{name: 1 + number % 3 for number, name in enumerate(names[:50])})
+    for number, name in enumerate(names[50:]):
+        script.do(Fork("r2", name))
+        script.texts[name] = text(2, 3) + text(number)
+    script.reach(**{name: script.length(name) + 1 for name in reversed(names)})
 
 
 LARGE = {
@@ -75,4 +128,6 @@ LARGE = {
         {"max_len": 60, "prefix_caching": True, "checkpoint_blocks": 1, "draft_tokens": 2},
     ),
     "long-context": Scenario(long_context, {"max_len": 600}),
+    "long-prefix": Scenario(long_prefix, {"max_len": 600, "prefix_caching": True}),
+    "crowd": Scenario(crowd, {"max_len": 4}, requests=70),
 }

@@ -2,8 +2,9 @@
 
 from dataclasses import dataclass
 from importlib import import_module
-from typing import Any
+from typing import Any, cast
 
+from multikv_conformance.backends.candidate import METHODS
 from multikv_contract import BadInput, Level
 from multikv_reference import ReferenceBackend
 
@@ -65,7 +66,6 @@ _LIST = (
     Fault("F32", "forward", "allocate.InheritedAcceptance", "vLLM 48132"),
 )
 FAULTS = {fault.id: fault for fault in _LIST}
-_METHODS = {"plan": "plan", "index": "index", "allocate": "allocator", "store": "store"}
 
 
 def find_fault(name: str, field: str) -> Fault:
@@ -87,5 +87,5 @@ def faulty_backend(name: str) -> object:
         return fault.load()(f"fault:{fault.id}")
     backend = ReferenceBackend()
     backend.name = f"fault:{fault.id}"
-    setattr(backend, _METHODS[fault.part.partition(".")[0]], fault.load())
+    setattr(backend, METHODS[cast(Level, fault.part.partition(".")[0])], fault.load())
     return backend

@@ -43,6 +43,16 @@ reports; none of the original code was run.
 
 {faults}
 
+## Adding a fault
+
+1. Write it in `conformance/multikv_conformance/faults/`, in the module of the level that it
+   changes: a planning function, or a subclass of the reference's index, allocator or store. The
+   first line of its docstring says what goes wrong.
+2. Give it the next id in `listing.py`, with the level at which it showed and its source.
+3. Run `multikv faults ID --findings`. If it is missed, widen a generator in `cases/` or a rule in
+   `judges/` for its whole kind. Add no case that fits only this fault.
+4. Write this page again with `multikv faults --markdown docs/faults.md`.
+
 ## The findings
 
 {findings}

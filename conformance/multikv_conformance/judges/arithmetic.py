@@ -41,13 +41,14 @@ Results = Iterator[tuple[str, Tensor]]
 def check_arithmetic(trial: Trial) -> None:
     """Both stores run the same operations on the case's steps."""
     case, backends = trial.case, (trial.candidate.backend, REFERENCE)
-    narrows = trial.candidate.arguments[0] != "--exec"
+    narrows = not trial.candidate.is_engine
     runs = [
         _Run(DirtyStore(b, case.topology, case.options, trial.plan), Arguments(b.device, narrows))
         for b in backends
     ]
     for _, stepped in steps(trial):
-        results = (run.results(case.topology, stepped) for run in runs)
+        # All at once, for a result must outlast the operations after it.
+        results = (list(run.results(case.topology, stepped)) for run in runs)
         for (name, (what, got)), (_, (_, expected)) in zip(*results, strict=True):
             field, got = f"{what} at {stepped.subject}", got.cpu()
             forms = [(list(result.shape), result.dtype) for result in (expected, got)]

@@ -5,6 +5,7 @@ from functools import cache
 
 from multikv_conformance.judges.finding import mismatch
 from multikv_conformance.judges.ledger import History, record
+from multikv_conformance.reports.text import listed
 from multikv_contract import (
     Admit,
     Allocator,
@@ -21,6 +22,8 @@ from multikv_contract import (
     Rollback,
     Step,
 )
+
+_MOST_NAMED = 5
 
 
 def perform(allocator: Allocator, event: Event) -> int | Step | None:
@@ -125,4 +128,4 @@ def event_name(number: int, event: Event) -> str:
     'event 3 (free a)'
     """
     names = [c.request for c in event.chunks] if isinstance(event, Batch) else [event.request]
-    return f"event {number} ({event.op} {', '.join(names)})"
+    return f"event {number} ({event.op} {', '.join(listed(names, _MOST_NAMED))})"
