@@ -1,6 +1,7 @@
 """Reading and writing topologies and cases. The only module that needs pydantic."""
 
 import dataclasses
+import math
 import re
 from collections.abc import Callable
 from functools import cache
@@ -23,7 +24,8 @@ __all__ = ["from_json", "json_schema", "read_cases", "read_topology", "to_json"]
 T = TypeVar("T")
 _TAGS = ("multikv", "name", "layer", "kind", "op")
 _UNKNOWN_KEY = ("extra_forbidden", "unexpected_keyword_argument")
-_MOST_KEYS = 32
+_COLLECTIONS = ("list", "tuple", "dict")
+_KEYS_SOUGHT = 32
 _SCALARS = (int, str, bool, float)
 
 
@@ -45,6 +47,8 @@ def read_cases(path: str | PathLike[str]) -> dict[str, Case]:
         texts = {f"{path}:{number}": line for number, line in lines if line.strip()}
     if not texts:
         raise BadInput("holds no case", file=str(path))
+    if suffix == ".jsonl" and next(iter(texts.values())).strip() in ("[", "{"):
+        raise BadInput("must hold one whole case on each line, and no list", file=str(path))
     cases = {}
     for place, text in texts.items():
         try:
@@ -107,13 +111,13 @@ def _validator(kind: type) -> Callable[[object], object]:
 
 
 def _failing_fast(schema: Any) -> Any:
-    """The schema with lists that stop at their first fault: a million faults cost gigabytes."""
+    """The schema with collections that stop at their first fault: a million cost gigabytes."""
     if isinstance(schema, list):
         return [_failing_fast(item) for item in schema]
     if not isinstance(schema, dict):
         return schema
     inner = {key: _failing_fast(item) for key, item in schema.items()}
-    return inner | {"fail_fast": True} if schema.get("type") in ("list", "tuple") else inner
+    return inner | {"fail_fast": True} if schema.get("type") in _COLLECTIONS else inner
 
 
 def _check_version(value: object, field: str) -> None:
@@ -122,7 +126,7 @@ def _check_version(value: object, field: str) -> None:
     if "multikv" not in value:
         raise _missing(field, value, f"is missing; it gives the format version, {FORMAT_VERSION}")
     version = value["multikv"]
-    if isinstance(version, (int, float)) and version > FORMAT_VERSION:
+    if isinstance(version, (int, float)) and FORMAT_VERSION < version < math.inf:
         cause = f"format version {version} is newer than this release, which reads {FORMAT_VERSION}"
         raise BadInput(cause, field)
 
@@ -141,7 +145,7 @@ def _defaults(kind: type) -> list[tuple[str, object]]:
 def _missing(field: str, record: dict[str, object], cause: str) -> BadInput:
     """About a tag. It is read before the other keys, so a misspelling of it is sought here."""
     parent, _, tag = field.rpartition(".")
-    for key in islice(record, _MOST_KEYS):
+    for key in islice(record, _KEYS_SOUGHT):
         if hint := suggestion(key, [tag]):
             return BadInput(f"is not a field here{hint}", key).inside(parent)
     return BadInput(cause, field)

@@ -5,7 +5,7 @@ from collections import Counter
 from pathlib import Path
 
 from multikv_contract.errors import BadInput
-from multikv_contract.limits import MAX_NESTING, MAX_TEXT_BYTES, MAX_VALUES
+from multikv_contract.limits import MAX_KEYS, MAX_LINES, MAX_NESTING, MAX_TEXT_BYTES, MAX_VALUES
 
 
 def read_text(path: Path) -> str:
@@ -18,10 +18,13 @@ def read_text(path: Path) -> str:
     if len(data) > MAX_TEXT_BYTES:
         raise BadInput(f"is larger than the limit of {MAX_TEXT_BYTES >> 20} MiB", file=str(path))
     try:
-        return data.decode(json.detect_encoding(data)).replace("\r\n", "\n").replace("\r", "\n")
+        text = data.decode(json.detect_encoding(data)).replace("\r\n", "\n").replace("\r", "\n")
     except UnicodeDecodeError as error:
         cause = f"is not {error.encoding.upper()} text (byte {error.start}); save it as UTF-8"
         raise BadInput(cause, file=str(path)) from None
+    if text.count("\n") > MAX_LINES:
+        raise BadInput(f"has more lines than the limit of {MAX_LINES:,}", file=str(path))
+    return text
 
 
 def parse_json(text: str) -> object:
@@ -69,6 +72,8 @@ def _syntax(error: json.JSONDecodeError) -> str:
         return "a second object follows the first; only a .jsonl golden file holds several"
     if after.startswith(("//", "/*", "#")):
         return "JSON has no comments"
+    if after.startswith("```"):
+        return "it stands in a Markdown fence"
     if after.startswith(("'", "\u201c", "\u201d")):
         return 'JSON quotes with "'
     if "trailing comma" in error.msg or (before.endswith(",") and after.startswith(("]", "}"))):
@@ -77,6 +82,8 @@ def _syntax(error: json.JSONDecodeError) -> str:
 
 
 def _object(pairs: list[tuple[str, object]]) -> dict[str, object]:
+    if len(pairs) > MAX_KEYS:
+        raise BadInput(f"has an object with more keys than the limit of {MAX_KEYS:,}")
     fields = dict(pairs)
     if len(fields) < len(pairs):
         [(key, _)] = Counter(key for key, _ in pairs).most_common(1)

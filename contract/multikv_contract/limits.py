@@ -1,9 +1,12 @@
 """The most that multikv reads or runs. docs/formats.md says what each number bounds."""
 
 MAX_TEXT_BYTES = 64 * 2**20
+MAX_LINES = 2**22
 MAX_VALUES = 2**22
+MAX_KEYS = 100_000
 MAX_NESTING = 64
 MAX_INTEGER = 2**63 - 1
+MAX_KNOWN_FAILURES = 10_000
 
 MAX_CACHES = 50_000
 MAX_NAME_LETTERS = 1024

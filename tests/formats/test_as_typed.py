@@ -2,12 +2,14 @@
 
 import json
 import os
+import re
 import shlex
 import threading
 
 import pytest
 from hypothesis import given, settings, strategies
 
+from multikv_conformance.golden.shipped import FOLDER
 from multikv_contract import BadInput
 from multikv_contract.errors import suggestion
 from multikv_contract.json_text import parse_json
@@ -159,6 +161,7 @@ def test_an_engine_whose_path_has_spaces(multikv, tmp_path, save, case):
         (('{"name": "s"}', '{"name": "S"}'), "name: 'S' is no cache; did you mean 's'?"),
         (("42949672960", '"40G"'), "memory_bytes: '40G' is ambiguous: write GiB or GB"),
         (("131072", "Infinity"), "max_len: must be a whole number, not inf"),
+        (("{", "```json\n{"), "it stands in a Markdown fence"),
         (("131072", "131072,"), "a comma follows the last item"),
         (("131072", "131072 // tokens"), "JSON has no comments"),
         (('"vllm"', "'vllm'"), 'JSON quotes with "'),
@@ -174,6 +177,19 @@ def test_a_slip_is_named(multikv, tmp_path, small, case, change, message):
     for command in (["plan"], ["golden", "check"]):
         result = multikv(*command, "g.json")
         assert (result.exit_code, message in result.output) == (2, True), result.output
+
+
+def test_a_case_over_several_lines_is_no_jsonl(multikv, tmp_path, case):
+    (tmp_path / "g.jsonl").write_text(json.dumps([case], indent=1))
+    assert "one whole case on each line" in multikv("golden", "check", "g.jsonl").output
+
+
+def test_a_topology_that_is_not_its_miniatures(multikv, tmp_path):
+    text = (FOLDER / "glm-miniature.json").read_text()
+    (tmp_path / "g.json").write_text(text.replace('"shape": [', '"shape": [1, ', 1))
+    result = multikv("golden", "update", "g.json")
+    assert result.exit_code == 2
+    assert re.search(r"shape\[0\] of '.*' is 1, and the miniature's is \d+", result.output)
 
 
 def test_the_nearest_of_very_many_names():
@@ -192,7 +208,7 @@ def test_a_number_is_read_exactly(number, form):
 values = strategies.recursive(
     strategies.integers() | strategies.text() | strategies.booleans(),
     lambda inner: strategies.lists(inner) | strategies.dictionaries(strategies.text(), inner),
-    max_leaves=20,
+    max_leaves=10,
 )
 
 

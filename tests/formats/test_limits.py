@@ -43,6 +43,13 @@ def test_a_request_that_never_ends():
         serve(load_candidate(("--backend", "reference")), zeros, io.BytesIO())
 
 
+def test_too_many_lines(multikv, tmp_path):
+    (tmp_path / "known").write_text("\n".join(map(str, range(10_001))))
+    assert "known: lists more failures than" in multikv("check", "--known", "known").output
+    (tmp_path / "g.jsonl").write_text("\r" * (2**22 + 1))
+    assert "g.jsonl: has more lines than" in multikv("golden", "check", "g.jsonl").output
+
+
 def state(**tensor):
     return lambda case: case["topology"]["caches"][2]["tensors"][0].update(tensor)
 
@@ -60,6 +67,7 @@ def options(**fields):
     [
         (lambda case: case["topology"].update(caches=[0] * 50_001), "caches: has 50,001 items"),
         (lambda case: case["topology"].update(name="," * 2**22), "holds more values"),
+        (options(**dict.fromkeys(map(str, range(100_000)), 0)), "more keys"),
         (cache(0, name="x" * 1025), "caches[0].name"),
         (cache(0, dim=10**30), "caches[0].dim"),
         (cache(0, block_tokens=2**32 + 1), "caches[0].block_tokens"),

@@ -5,15 +5,18 @@ from itertools import chain
 from pathlib import Path
 
 from multikv_conformance.backends.candidate import Candidate
+from multikv_conformance.backends.protocol.messages import in_full
+from multikv_conformance.judges.finding import differences, field_name
 from multikv_conformance.judges.measures import check_page_sizes
 from multikv_conformance.judges.trial import Trial, levels_of
-from multikv_contract import BadInput, Case
+from multikv_contract import BadInput, Cache, Case, StateCache
 from multikv_contract.case import event_tokens
 from multikv_contract.errors import suggestion
 from multikv_contract.formats import read_cases
 from multikv_models.miniatures import MINIATURES, VOCABULARY
 
 _SUFFIXES = (".json", ".jsonl")
+_PACKING = ("layer", "draft", "block_tokens", "page_bytes", "page_align", "stride_align")
 
 
 def golden_files(paths: Iterable[Path]) -> Iterator[Path]:
@@ -51,14 +54,29 @@ def _check_miniature(case: Case) -> None:
         raise BadInput(cause, "miniature")
     if "forward" not in levels_of(case):
         return
-    names = {cache.name for cache in case.topology.caches}
+    given = {cache.name: _as_modelled(cache) for cache in case.topology.caches}
     for cache in MINIATURES[case.miniature].topology.caches:
-        if cache.name not in names:
+        if cache.name not in given:
             raise BadInput(f"lacks {cache.name!r}, which the miniature needs", "topology.caches")
+        for path, needed, got in differences(_as_modelled(cache), given[cache.name]):
+            cause = (
+                f"{field_name(path)} of {cache.name!r} is {got}, and the miniature's is {needed}"
+            )
+            raise BadInput(cause, "topology.caches")
     highest = max(chain(*event_tokens(case.events)), default=0)
     if highest >= VOCABULARY:
         cause = f"hold the token {highest}, and a miniature's are below {VOCABULARY}"
         raise BadInput(cause, "events")
+
+
+def _as_modelled(cache: Cache) -> dict[str, object]:
+    """The fields that a model depends on. A ring's block is what it remembers."""
+    is_ring = not isinstance(cache, StateCache) and cache.keep == "ring"
+    return {
+        field: value
+        for field, value in in_full(cache).items()
+        if field not in _PACKING or (is_ring and field == "block_tokens")
+    }
 
 
 def golden_trial(case: Case, candidate: Candidate) -> Trial:

@@ -4,12 +4,13 @@ from pathlib import Path
 
 from multikv_contract import BadInput
 from multikv_contract.json_text import read_text
+from multikv_contract.limits import MAX_KNOWN_FAILURES
 
 
 def read_known_failures(path: Path) -> dict[str, str]:
     """Each glob and its reason."""
     known = {}
-    for number, line in enumerate(read_text(path).splitlines(), start=1):
+    for number, line in enumerate(read_text(path).split("\n"), start=1):
         glob, _, reason = (part.strip() for part in line.partition("#"))
         if len(glob.split()) > 1:
             cause = (
@@ -18,4 +19,7 @@ def read_known_failures(path: Path) -> dict[str, str]:
             raise BadInput(cause, file=f"{path}:{number}")
         if glob:
             known[glob] = reason or "listed without a reason"
+        if len(known) > MAX_KNOWN_FAILURES:
+            cause = f"lists more failures than the limit of {MAX_KNOWN_FAILURES:,}"
+            raise BadInput(cause, file=str(path))
     return known

@@ -1,0 +1,1 @@
+"""Fuzzing of everything that multikv reads. See docs/formats.md."""
