@@ -105,7 +105,7 @@ def check(
         )
     run = replace(run, notes=[*notes, *run.notes])
     if own:
-        run = own.annotate(run)
+        run = own.annotate(run, settings)
     click.echo(suite_report(run))
     for path, report in ((junit, junit_xml), (markdown, markdown_text), (html, suite_page)):
         if path is not None:

@@ -13,6 +13,7 @@ def _layers(*kinds):
 
 
 _TWO = {"num_hidden_layers": 2}
+_BOTH = {"all", "window"}
 _SHARING = _layers(WINDOW, FULL, WINDOW, FULL) | {"num_kv_shared_layers": 2}
 
 # Each family's fields, and the kinds of cache that must be found.
@@ -21,11 +22,12 @@ FAMILIES = {
     "gpt2": ({"n_layer": 2}, {"all"}),
     "mixtral": (_TWO, {"all"}),
     "mistral": (_TWO, {"window"}),
-    "gpt_oss": (_TWO, {"all", "window"}),
-    "gemma2": (_TWO, {"all", "window"}),
-    "cohere2": (_layers(WINDOW, FULL), {"all", "window"}),
-    "mimo_v2_flash": (_TWO, {"all", "window"}),
+    "gpt_oss": (_TWO, _BOTH),
+    "gemma2": (_TWO, _BOTH),
+    "cohere2": (_layers(WINDOW, FULL), _BOTH),
+    "mimo_v2_flash": (_TWO, _BOTH),
     "llama4_text": ({"num_hidden_layers": 4}, {"all", "chunk"}),
+    "dory": (_layers(FULL, WINDOW, FULL) | {"n_input_layers": 1, "n_output_layers": 1}, _BOTH),
     "gemma3n_text": (_SHARING, {"all", "window", "borrowed"}),
     "gemma4_text": (_SHARING, {"all", "window", "borrowed"}),
     "deepseek_v3": (_TWO, {"latent"}),

@@ -111,6 +111,11 @@ def test_a_nested_config_in_a_folder_at_all_five_levels(multikv, save):
     assert "gpt_oss-miniature" + " 1 ok" * 5 in " ".join(result.output.split())
 
 
+def test_the_flat_config_of_a_multimodal_family_is_its_texts():
+    model = OwnModel(config_of("gemma4_text") | {"model_type": "gemma4"}, TOLERANCE)
+    assert model.topology == miniature_of("gemma4_text").topology
+
+
 def test_a_null_is_not_a_default(save):
     from multikv_conformance.suite.catalogue import own_model
     from multikv_models.own.config import read_model
@@ -123,6 +128,8 @@ def test_a_null_is_not_a_default(save):
 def test_the_line_again_replays_a_failure(multikv, save, fault, level):
     path = save("my model.json", config_of("qwen3_next"))
     options = ("--backend", f"fault:{fault}", "--level", level, "-n", 0)
+    if level == "forward":  # only a thorough run has this check
+        options += ("--thorough", "--case", "*/*/chunked-prefill-vllm-pools")
     first = multikv("check", "--model", path, *options).output
     again = next(line for line in first.splitlines() if "again:" in line)
     second = multikv(*shlex.split(again)[2:])

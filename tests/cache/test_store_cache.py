@@ -173,6 +173,9 @@ def test_misuse_is_refused():
         generate(model, IDS, cache=cache, max_new_tokens=50)
     with pytest.raises(BadInput, match="has 1 rows, and the cache 3"):
         model(IDS[:1], cache=cache)
+    for mask in (PADDED, torch.ones_like(IDS)):
+        with pytest.raises(BadInput, match="does not follow the 64 tokens"):
+            generate(model, IDS.repeat(1, 2), attention_mask=mask.repeat(1, 2), cache=cache)
     with pytest.raises(RollbackTooFar):
         cache.crop(-1)
     with pytest.raises(Unsupported, match="copied"):

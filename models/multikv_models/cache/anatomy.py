@@ -41,7 +41,7 @@ class Anatomy:
     """
 
     def __init__(self, model: Model, *, chunks: bool) -> None:
-        self._model, self._chunks = model, chunks
+        self._model = model
         self._config = model.config.get_text_config(decoder=True)
         self._takes_positions = "position_ids" in inspect.signature(model.forward).parameters
         if model.config.is_encoder_decoder:
@@ -51,7 +51,8 @@ class Anatomy:
         with failing_as("transformers fails to run it with a cache"):
             held = Watched(model.config)
             self.empty_layers = _copies(held.layers)
-            self._kinds = cache_utils.get_layer_types_and_kwargs(self._config)[0]
+            kinds = cache_utils.get_layer_types_and_kwargs(self._config)[0] if chunks else []
+            self._chunked = {n for n, kind in enumerate(kinds) if kind == "chunked_attention"}
             own = self.run(_PROBE[:-1], held)
             self.rows = list(self._find_rows(held))
             self.states = list(_find_states(held))
@@ -169,7 +170,7 @@ class Anatomy:
         fields: dict[str, Any] = {"name": f"layers.{number}.attention", "layer": number}
         fields |= {"dtype": _dtype(_like(keys)), "block_tokens": 1}
         if layer.is_sliding:
-            is_chunk = self._chunks and self._kinds[number] == "chunked_attention"
+            is_chunk = number in self._chunked
             fields |= {"keep": "chunk" if is_chunk else "window", "span": layer.sliding_window}
         cache: PagedCache
         if 0 in head or (heads == 1 and "kv_lora_rank" in vars(self._config)):

@@ -246,24 +246,35 @@ class StoreCache(Watched):
             cause = f"has {batch} rows, and the cache {len(self._requests)}; `reset` empties it"
             raise BadInput(cause, "input_ids")
         promised = self._prompt[self._length : self._length + tokens]
-        if promised and (ids is None or ids[0, : len(promised)].tolist() != promised):
+        if promised and (ids is None or ids[:, : len(promised)].tolist() != [promised] * batch):
             raise BadInput("is not the prompt that was admitted", "input_ids")
         others = {key: value for key, value in kwargs.items() if value is not None}
-        mask, positions = others.get("attention_mask"), others.get("position_ids")
-        if isinstance(mask, Tensor) and mask.dim() == 2:
-            if mask.all():
-                del others["attention_mask"]
-            elif not mask[:, : self._hit].all():
-                raise BadInput("hides tokens of the prefix hit", "attention_mask")
-            elif any(rows.stream for rows in self._anatomy.rows):
-                raise Unsupported(f"the indexer of {self._family} cannot take a padded batch")
+        if self._is_unpadded(others.get("attention_mask"), others.get("position_ids"), tokens):
+            others.pop("attention_mask", None)
         usual = torch.arange(self._length, self._length + tokens)
-        if positions is not None and (positions.cpu() == usual).all():
+        if "position_ids" in others and (others["position_ids"].cpu() == usual).all():
             del others["position_ids"]
         plain = (v is ids or v is self or isinstance(v, int) for v in (*args, *others.values()))
         if ids is not None and all(plain):
             return list(ids.tolist())
         return [[_NO_TOKEN + next(self._serials)] * tokens for _ in range(batch)]
+
+    def _is_unpadded(self, mask: object, positions: Tensor | None, tokens: int) -> bool:
+        """Refuses a mask or positions that do not continue what is cached."""
+        other = f"does not follow the {self._length} tokens in the cache; `admit` or `reset` it"
+        if mask is None:
+            if positions is not None and positions.dim() == 2 and positions.min() < self._length:
+                raise BadInput(other, "position_ids")
+            return True
+        if not isinstance(mask, Tensor) or mask.dim() != 2:
+            return False
+        if mask.shape[1] != self._length + tokens:
+            raise BadInput(other, "attention_mask")
+        if not mask[:, : self._hit].all():
+            raise BadInput("hides tokens of the prefix hit", "attention_mask")
+        if not mask.all() and any(rows.stream for rows in self._anatomy.rows):
+            raise Unsupported(f"the indexer of {self._family} cannot take a padded batch")
+        return bool(mask.all())
 
     def _is_long(self, step: Step) -> bool:
         return bool(self._anatomy.states) and step.ends[0] - step.starts[0] > _WHOLE

@@ -8,9 +8,10 @@ from typing import Any
 
 from multikv_contract import BadInput
 from multikv_contract.json_text import read_json, read_text
+from multikv_contract.limits import MAX_LAYERS
 from multikv_models.declare import declare
 from multikv_models.families import FAMILIES
-from multikv_models.families.config import MAX_LAYERS, Config
+from multikv_models.families.config import Config
 from multikv_models.miniatures import MINIATURES, Miniature
 
 MOST_LAYERS = 256

@@ -6,19 +6,15 @@ from contextlib import contextmanager
 from copy import deepcopy
 from dataclasses import replace
 from functools import lru_cache, partial
+from importlib import import_module
+from importlib.util import find_spec
 from itertools import pairwise
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.modules import module as modules
-from transformers import (
-    CONFIG_MAPPING,
-    MODEL_MAPPING,
-    AutoModel,
-    AutoModelForCausalLM,
-    DynamicCache,
-)
+from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING, DynamicCache
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES as CAUSAL
 from transformers.utils import hub
 
@@ -141,9 +137,10 @@ def _config(fields: Mapping[str, Any]) -> Any:
     with failing_as("transformers refuses the config"):
         whole = CONFIG_MAPPING[family].from_dict(deepcopy(_with_floats(given)))
         text = whole if whole.is_encoder_decoder else whole.get_text_config(decoder=True)
-    is_text = text is not whole or text.model_type.endswith("_text")
-    if text.model_type not in CAUSAL and not (is_text and type(text) in MODEL_MAPPING):
-        raise Unsupported("transformers has no causal language model for its text alone")
+        if text is not whole and "num_hidden_layers" in given and "text_config" not in given:
+            flat = _with_floats(given) | {"model_type": text.model_type}
+            text = type(text).from_dict(flat)  # the whole would ignore these, for its defaults
+        _model_class(text)
     with failing_as("transformers refuses its miniature's config"):
         return type(text).from_dict(narrow(text.to_dict()))
 
@@ -157,15 +154,26 @@ def _float(fields: dict[str, Any]) -> Any:
     return float(fields["__float__"]) if fields.keys() == {"__float__"} else fields
 
 
+def _model_class(config: Any) -> Any:
+    """The causal model, or for the text of a multimodal family its decoder with no head."""
+    if config.model_type in CAUSAL:
+        return MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+    name = type(config).__module__.replace(".configuration_", ".modeling_")
+    classes = vars(import_module(name)) if find_spec(name) else {}
+    for ending in ("ForCausalLM", "TextModel"):
+        for title, found in classes.items():
+            if title.endswith(ending) and getattr(found, "config_class", None) is type(config):
+                return found
+    raise Unsupported("transformers has no causal language model for its text alone")
+
+
 def _build(config: Any, seed: int) -> Model:
     def build() -> Model:
-        auto: Any = AutoModelForCausalLM if config.model_type in CAUSAL else AutoModel
-        return auto.from_config(
+        return _model_class(config)._from_config(
             deepcopy(config),
             attn_implementation="eager",
             experts_implementation="eager",
             dtype=torch.float32,
-            trust_remote_code=False,
         )
 
     with failing_as("transformers fails to build its miniature"), torch.random.fork_rng([]):
