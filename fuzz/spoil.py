@@ -20,7 +20,7 @@ _WORDS = [
     *(word for kind in (GroupKeep, Layout, Payload, Policy) for word in get_args(kind)),
     *get_args(get_args(Dtype)[0]),
 ]
-_SHAPES = [None, True, False, [], {}, [[]], [None], [0], {"": {}}]
+_SHAPES: list[object] = [None, True, False, [], {}, [[]], [None], [0], {"": {}}]
 _MARKS = [b"\xef\xbb\xbf", b"\xff\xfe", b"\0", b"\r", b"\n", b"\\", b'"', b",", b"#", b"[" * 99]
 
 Place = tuple[Any, Any]

@@ -12,9 +12,11 @@ import click
 
 from multikv_cli.inputs import FILE
 from multikv_conformance.faults import FAULTS, find_fault, report
-from multikv_conformance.faults.matrix import catch
+from multikv_conformance.faults.listing import Fault
+from multikv_conformance.faults.matrix import Catch, catch
 from multikv_conformance.golden.files import write_atomically
 from multikv_conformance.interrupts import end_at_exit, held_interrupts
+from multikv_conformance.suite.scratch import scratch_folder
 
 
 @click.command()
@@ -46,17 +48,23 @@ def faults(
         for fault in chosen
     ]
     os.environ.setdefault("NUMBA_NUM_THREADS", "1")
-    if workers:
-        with ExitStack() as stack, ProcessPoolExecutor(workers, get_context("spawn")) as pool:
-            with held_interrupts():
-                coming = pool.map(catch, chosen, arguments, repeat(seed))
-                stack.callback(end_at_exit(child.pid for child in active_children() if child.pid))
-            catches = list(coming)
-    else:
-        catches = list(map(catch, chosen, arguments, repeat(seed)))
+    with scratch_folder():
+        catches = _catches(chosen, arguments, seed, workers)
     parts = [report.finding(each) for each in catches if findings or each.trouble]
     click.echo("\n\n".join([*parts, report.table(catches), report.verdict(catches)]))
     if markdown is not None:
         machine = f"{os.cpu_count()} {platform.machine()} cores"
         write_atomically(markdown, report.page(catches, machine))
     raise SystemExit(1 if any(each.trouble for each in catches) else 0)
+
+
+def _catches(
+    chosen: list[Fault], arguments: list[tuple[str, str]], seed: int, workers: int
+) -> list[Catch]:
+    if not workers:
+        return list(map(catch, chosen, arguments, repeat(seed)))
+    with ExitStack() as stack, ProcessPoolExecutor(workers, get_context("spawn")) as pool:
+        with held_interrupts():
+            coming = pool.map(catch, chosen, arguments, repeat(seed))
+            stack.callback(end_at_exit(child.pid for child in active_children() if child.pid))
+        return list(coming)

@@ -3,10 +3,9 @@
 import json
 import os
 import shlex
-import tempfile
 import time
 from collections.abc import Callable, Generator, Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -18,6 +17,7 @@ from multikv_conformance.golden.files import case_text, write_atomically
 from multikv_conformance.interrupts import end_at_exit, held_interrupts
 from multikv_conformance.judges.finding import Finding
 from multikv_conformance.reports.results import Result, Run, versions, without_cascades
+from multikv_conformance.suite.scratch import scratch_folder
 from multikv_conformance.suite.settings import Settings
 from multikv_conformance.suite.worker import Task, Worker
 from multikv_contract.formats import from_json, to_json
@@ -141,29 +141,12 @@ def _run_pytest(
         arguments += ["--dist=loadgroup", "--no-loadscope-reorder", *(f"--tx={p}" for p in places)]
         arguments.append("--max-worker-restart=0")  # a backend that killed one would kill the next
         environment |= dict.fromkeys(("OMP_NUM_THREADS", "NUMBA_NUM_THREADS"), "1")
-    with (
-        tempfile.TemporaryDirectory() as scratch,
-        _environment(environment | {"HYPOTHESIS_STORAGE_DIRECTORY": scratch}),
-    ):
+    with scratch_folder(**environment) as scratch:
         status = pytest.main(
             [*arguments, f"--basetemp={scratch}/pytest"], plugins=[gatherer, _Starter()]
         )
     if status == pytest.ExitCode.INTERRUPTED:
         raise KeyboardInterrupt
-
-
-@contextmanager
-def _environment(variables: dict[str, str]) -> Iterator[None]:
-    before = {name: os.environ.get(name) for name in variables}
-    os.environ.update(variables)
-    try:
-        yield
-    finally:
-        for name, value in before.items():
-            if value is None:
-                del os.environ[name]
-            else:
-                os.environ[name] = value
 
 
 def _with_reproducers(results: list[Result], settings: Settings, folder: Path) -> Iterator[Result]:
