@@ -134,13 +134,13 @@ def test_too_much_to_store(multikv, save, small):
 @pytest.mark.parametrize(
     ("events", "words"),
     [
-        (steps(2049), "a miniature's tokens would be 2,049"),
+        (steps(4097), "a request's tokens in a store would be 4,097"),
         ([{"op": "admit", "request": "a", "prompt": [256]}], "events: hold the token 256"),
     ],
 )
 def test_too_much_for_a_miniature(multikv, save, events, words):
     case = json.loads((FOLDER / "glm-miniature.json").read_text())
-    case["options"] |= {"max_len": 4096, "memory_bytes": 2**30}
+    case["options"] |= {"max_len": 8192, "memory_bytes": 2**30}
     save("g.json", case | {"events": events, "expect": {"forward": [[]] * len(events)}})
     assert words in multikv("golden", "check", "g.json").output
 

@@ -43,9 +43,8 @@ def require_bounded(case: Case, plan: Plan, level: Level) -> None:
         for name in group.caches
     )
     _require("the bytes that the steps write", written, limits.MAX_WRITTEN_BYTES)
-    if level == "forward":
-        longest = min(case.options.max_len, sum(len(chunk.tokens) for chunk in chunks))
-        _require("a miniature's tokens", longest, limits.MAX_FORWARD_TOKENS)
+    longest = min(case.options.max_len, sum(len(chunk.tokens) for chunk in chunks))
+    _require("a request's tokens in a store", longest, limits.MAX_STORED_TOKENS)
 
 
 def require_few_blocks(plan: Plan, events: Sequence[Event]) -> None:
