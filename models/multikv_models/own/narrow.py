@@ -45,6 +45,7 @@ _FIXED = {
     "use_mamba_kernels": False,
     "is_decoder": True,
     "time_step_min": 1e-9,  # transformers applies it in a prefill, and not in a decode
+    "activation_sparsity_pattern": 0.0,  # a narrow layer would keep one unit, and amplify rounding
 }
 
 

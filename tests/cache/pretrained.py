@@ -1,4 +1,4 @@
-"""Real weights on the optimized store: `python tests/pretrained.py`.
+"""Real weights on the optimized store: `python tests/cache/pretrained.py`.
 
 Greedy tokens must equal transformers' own through chunked prefill, prefix reuse and preemption.
 The model comes from the hub or its local cache; without either, the check is skipped.
