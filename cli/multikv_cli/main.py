@@ -53,7 +53,8 @@ class _Commands(click.Group):
 def main() -> None:
     """The specification and conformance suite for the KV caches of hybrid LLMs.
 
-    Exit status: 0 all holds; 1 a check failed or the plan was refused; 2 bad input or usage.
+    Exit status: 0 all holds; 1 a check failed or the plan was refused; 2 bad input or usage;
+    130 interrupted, with no file half-written.
     """
     # The tensors are tiny, and idle threads would spin while another process has its turn.
     os.environ.setdefault("OMP_NUM_THREADS", "1")

@@ -1,4 +1,4 @@
-"""Checking a backend against golden files."""
+"""Finding golden files, and loading their cases as trials."""
 
 from collections.abc import Iterable, Iterator
 from itertools import chain

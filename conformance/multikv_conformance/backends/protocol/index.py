@@ -6,12 +6,12 @@ from typing import Any
 from multikv_conformance.backends.protocol.connection import Connection
 from multikv_conformance.backends.protocol.fields import Field
 from multikv_conformance.backends.protocol.messages import (
-    COUNTS,
     location_json,
     read_location,
     read_table,
     tables_json,
 )
+from multikv_conformance.judges.index import COUNTS
 from multikv_contract import (
     Container,
     Entry,

@@ -22,15 +22,6 @@ from multikv_contract import (
 )
 from multikv_contract.limits import MAX_BLOCK_ID, MAX_TABLE_CELLS
 
-COUNTS = (
-    "size",
-    "num_groups",
-    "num_published_groups",
-    "num_paged_groups",
-    "num_paged",
-    "num_recurrent",
-)
-
 
 def in_full(value: object) -> Any:
     """A record as JSON, with its defaults filled in and its fields of no value left out.
