@@ -3,11 +3,13 @@
 import gc
 import random
 import tracemalloc
+import weakref
 from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 from twins import REFERENCE, Twins, agree, kv, latent, moved, state
 
 from multikv_contract import (
@@ -130,6 +132,53 @@ def test_a_captured_decode_replays_on_later_steps(triton_backend, monkeypatch):
             target.copy_(source)
         replay()
         assert_all_agree(results, expected)
+
+
+class Allocations(TorchDispatchMode):
+    """The bytes of the tensors that torch makes, which tracemalloc does not see."""
+
+    def __init__(self):
+        super().__init__()
+        self.held = self.peak = 0
+
+    def __torch_dispatch__(self, function, types, arguments=(), options=None):
+        result = function(*arguments, **options or {})
+        if isinstance(result, torch.Tensor) and not function._schema.returns[0].alias_info:
+            self.held += result.nbytes
+            self.peak = max(self.peak, self.held)
+            weakref.finalize(result.untyped_storage(), self._free, result.nbytes)
+        return result
+
+    def _free(self, size):
+        self.held -= size
+
+
+def test_no_operation_copies_a_cache(backend):
+    """A row has 48 bytes. What a decode holds may grow by a score for each, and by small parts."""
+
+    def peak(length):
+        twins = hybrid(backend, memory_bytes=length << 10, max_len=2048, reference=False)
+        twins.memory.zero_()
+        for _ in twins.steps(({"a": length - 1}, {"a": 1})):
+            inputs = moved(inputs_for(1), twins.device)
+        with Allocations() as allocations:
+            every_operation(twins.store, twins.index, inputs)
+        return allocations.peak
+
+    assert 0 < peak(2048) < peak(1024) + 1024 * 48 / 4
+
+
+def test_steps_keep_no_tensors(backend):
+    twins = hybrid(backend, reference=False)
+    twins.memory.zero_()
+    twins.begin({"a": 17})
+    inputs, held = moved(inputs_for(1), twins.device), []
+    with Allocations() as allocations:
+        for _ in twins.steps([{"a": 1}] * 5):
+            every_operation(twins.store, twins.index, inputs)
+            gc.collect()
+            held.append(allocations.held)
+    assert allocations.peak > held[-1] == held[1]
 
 
 def test_steps_keep_no_memory(numba_backend):

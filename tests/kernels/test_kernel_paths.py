@@ -90,6 +90,16 @@ def test_a_cpu_without_vector_extensions_converts_alike_and_caches_its_code(tmp_
     assert not list(Path(paths.__file__).parent.rglob("*.nbc"))
 
 
+@pytest.mark.usefixtures("numba_backend")
+def test_attention_on_a_cpu_with_eight_lanes():
+    if torch.backends.cpu.get_cpu_capability() != "AVX512":
+        pytest.skip("without AVX-512, every other test has eight lanes")
+    tests = Path(__file__).with_name("test_kernel_attention.py")
+    arguments = "-m", "pytest", "-p", "no:cacheprovider", tests, "-k", "numba and attend or band"
+    haswell = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx,+avx2,+fma,+f16c"}
+    assert "skipped" not in python(*arguments, **haswell)
+
+
 def test_the_compile_check_finds_each_kind_of_fault(tmp_path):
     pytest.importorskip("triton")
     pytest.importorskip("rich")

@@ -10,7 +10,8 @@ import numpy as np
 
 from multikv_optimized.kernels.cpu.native import inline, kernel
 from multikv_optimized.kernels.cpu.pages import Pages, interleave, list_rows, row_address, unpack
-from multikv_optimized.kernels.cpu.products import ROW_UNIT, TILE_ROWS, start_stream
+from multikv_optimized.kernels.cpu.products import ROW_UNIT, TILE_ROWS
+from multikv_optimized.kernels.cpu.stream import STREAM_WORDS, start_stream
 from multikv_optimized.kernels.cpu.vectors import (
     LANES,
     QUAD,
@@ -45,7 +46,7 @@ class Attend(NamedTuple):
     queries: Floats
     tokens: int
     group: int
-    key_dim: int
+    key_dim: int  # in pairs, if the scorer takes pairs
     value_dim: int
     value_offset: int
     scale: float
@@ -58,6 +59,7 @@ class Attend(NamedTuple):
     selected_width: int  # negative without a selection
     splits: int
     tile_rows: int
+    band: int  # the queries that the routines take at once
     unpacks: int  # whether rows are decoded into scratch first; the routines then take float32
     score: int
     mix: int
@@ -67,10 +69,26 @@ class Attend(NamedTuple):
     scratch_bytes: int
 
 
-def scratch_bytes(heads: int, queries: int, key_dim: int, value_dim: int) -> int:
+def scratch_bytes(heads: int, queries: int, band: int, key_dim: int, value_dim: int) -> int:
     """What a worker needs for this many queries on each head of the cache."""
     widths = key_dim + value_dim + 4 * LANES
-    return 4 * ((heads * (queries + QUAD) + TILE_ROWS) * widths + TILE_ROWS * (QUAD + 10) + LANES)
+    lists = 8 * (3 * TILE_ROWS + STREAM_WORDS)
+    return (
+        4 * ((heads * (queries + band) + TILE_ROWS) * widths + band * (TILE_ROWS + LANES)) + lists
+    )
+
+
+@inline
+def _share(a: Any, task: int) -> tuple[int, int, int, int]:
+    """A task's first token, its chunk, and the range of the rows or selected rows that it takes."""
+    tile, split = task // a.splits, task % a.splits
+    token, tokens, chunk = a.tiles[3 * tile], a.tiles[3 * tile + 1], a.tiles[3 * tile + 2]
+    begin, end = a.visible[2 * token] + 0, a.visible[2 * (token + tokens) - 1] + 0
+    if a.selected_width >= 0:
+        begin, end = 0, min(max(a.selected_counts[token], 0), a.selected_width)
+    share = round_up((end - begin + a.splits - 1) // a.splits, ROW_UNIT)
+    begin += split * share
+    return token + 0, chunk + 0, begin, min(end, begin + share)
 
 
 @inline
@@ -90,6 +108,19 @@ def _list_tile(a: Any, token: int, chunk: int, first: int, stop: int, rows: Any)
     for number in range(max(count, 0), a.tile_rows):
         rows[number] = filler
     return count
+
+
+@inline
+def _hide_unseen(
+    a: Any, scores: Any, token: int, query: int, live: int, first: int, count: int
+) -> None:
+    """Hides the rows that a token cannot see, in the quad that starts at `query` of the `live`."""
+    for lane in range(min(QUAD, live - query)):
+        seer = token + (query + lane) // a.group
+        for row in range(min(a.visible[2 * seer] - first, count)):
+            scores[row * QUAD + lane] = _NOTHING
+        for row in range(max(a.visible[2 * seer + 1] - first, 0), count):
+            scores[row * QUAD + lane] = _NOTHING
 
 
 @inline
@@ -115,31 +146,32 @@ def attend(record: Any, worker: int, workers: int) -> None:
     a = record[0]
     heads, query_heads = a.pages.heads, a.pages.heads * a.group
     key_width, value_width = round_up(a.key_dim, LANES), round_up(a.value_dim, LANES)
-    most = heads * round_up(a.tile_tokens * a.group, QUAD)
+    most = heads * round_up(a.tile_tokens * a.group, a.band)
     scores = floats(a.scratch + worker * a.scratch_bytes)
-    fading = floats(address_of(scores, TILE_ROWS * QUAD))
-    rows = longs(address_of(fading, LANES))
+    fading = floats(address_of(scores, TILE_ROWS * a.band))
+    rows = longs(address_of(fading, a.band * LANES))
     ahead = longs(address_of(rows, TILE_ROWS))
     unpacked_rows = longs(address_of(ahead, TILE_ROWS))
     stream = longs(address_of(unpacked_rows, TILE_ROWS))
-    queries = floats(address_of(stream, 8))
+    queries = floats(address_of(stream, STREAM_WORDS))
     sums = floats(address_of(queries, most * key_width))
     norms = floats(address_of(sums, most * value_width))
     unpacked = address_of(norms, most // QUAD * 2 * LANES)
     own_values = a.value_offset != 0
     unpacked_stride = 4 * (key_width + own_values * value_width + LANES)
     if a.unpacks:
-        clear_bytes(unpacked, TILE_ROWS * unpacked_stride)
+        clear_bytes(unpacked, a.tile_rows * unpacked_stride)
         for number in range(TILE_ROWS):
             unpacked_rows[number] = unpacked + number * unpacked_stride
     scale = splat(a.scale)
 
-    for task in range(worker, a.num_tiles * a.splits, workers):
-        tile, split = task // a.splits, task % a.splits
-        token, tokens, chunk = a.tiles[3 * tile], a.tiles[3 * tile + 1], a.tiles[3 * tile + 2]
+    tasks = a.num_tiles * a.splits
+    for task in range(worker, tasks, workers):
+        token, chunk, begin, end = _share(a, task)
+        split, tokens = task % a.splits, a.tiles[3 * (task // a.splits) + 1]
         last = token + tokens - 1
         live = tokens * a.group
-        padded = round_up(live, QUAD)
+        padded = round_up(live, a.band)
         clear_bytes(address_of(queries, 0), 4 * heads * padded * key_width)
         clear_bytes(address_of(sums, 0), 4 * heads * padded * value_width)
         for quad in range(heads * padded // QUAD):
@@ -151,19 +183,16 @@ def attend(record: Any, worker: int, workers: int) -> None:
                 source = address_of(a.queries, place * a.key_dim)
                 interleave(queries, head * padded + query, key_width, source, a.key_dim)
 
-        begin, end = a.visible[2 * token] + 0, a.visible[2 * last + 1] + 0
-        if a.selected_width >= 0:
-            begin, end = 0, min(max(a.selected_counts[token], 0), a.selected_width)
-        share = round_up((end - begin + a.splits - 1) // a.splits, ROW_UNIT)
-        begin += split * share
-        end = min(end, begin + share)
         coming = _list_tile(a, token, chunk, begin, end, ahead)
         for first in range(begin, end, a.tile_rows):
             rows, ahead, count = ahead, rows, coming
-            coming = _list_tile(a, token, chunk, first + a.tile_rows, end, ahead)
-            rounded = round_up(count, ROW_UNIT)
-            numbers = heads * padded // QUAD * (key_width + value_width)
-            start_stream(stream, ahead, a.pages.row_stride, numbers)
+            following = token, chunk, first + a.tile_rows, end
+            if first + a.tile_rows >= end and task + workers < tasks:
+                following = _share(a, task + workers)
+            coming = _list_tile(a, following[0], following[1], following[2], following[3], ahead)
+            rounded = round_up(count, QUAD)
+            numbers = heads * padded // a.band * (key_width + value_width)
+            start_stream(stream, ahead, coming, a.pages.row_stride, numbers)
             ragged = tokens > 1 and (
                 first < a.visible[2 * last] or first + count > a.visible[2 * token + 1]
             )
@@ -179,24 +208,25 @@ def attend(record: Any, worker: int, workers: int) -> None:
                         )
                     source, keys_at, values_at = unpacked_rows, 0, own_values * 4 * key_width
                 listed, fetch = address_of(source, 0), address_of(stream, 0)
-                for query in range(0, padded, QUAD):
+                out, fades = address_of(scores, 0), address_of(fading, 0)
+                for query in range(0, padded, a.band):
                     at = head * padded + query
-                    out, quad_queries = address_of(scores, 0), address_of(queries, at * key_width)
-                    call(a.score, out, quad_queries, key_width, listed, keys_at, rounded, fetch)
-                    for place in range(0, rounded * QUAD, LANES):
-                        store(scores, place, multiply(load(scores, place), scale))
-                    for place in range(count * QUAD, rounded * QUAD):
-                        scores[place] = _NOTHING
-                    if ragged:
-                        for lane in range(min(QUAD, live - query)):
-                            seer = token + (query + lane) // a.group
-                            for row in range(min(a.visible[2 * seer] - first, count)):
-                                scores[row * QUAD + lane] = _NOTHING
-                            for row in range(max(a.visible[2 * seer + 1] - first, 0), count):
-                                scores[row * QUAD + lane] = _NOTHING
-                    _soften(scores, rounded, norms, at // QUAD * 2 * LANES, fading)
-                    total, fade = address_of(sums, at * value_width), address_of(fading, 0)
-                    call(a.mix, total, out, value_width, listed, values_at, count, fetch, fade)
+                    band, total = (
+                        address_of(queries, at * key_width),
+                        address_of(sums, at * value_width),
+                    )
+                    call(a.score, out, band, key_width, listed, keys_at, count, fetch)
+                    for member in range(0, a.band, QUAD):
+                        own = floats(address_of(scores, member * TILE_ROWS))
+                        for place in range(0, rounded * QUAD, LANES):
+                            store(own, place, multiply(load(own, place), scale))
+                        for place in range(count * QUAD, rounded * QUAD):
+                            own[place] = _NOTHING
+                        if ragged:
+                            _hide_unseen(a, own, token, query + member, live, first, count)
+                        fade = floats(address_of(fading, member // QUAD * LANES))
+                        _soften(own, rounded, norms, (at + member) // QUAD * 2 * LANES, fade)
+                    call(a.mix, total, out, value_width, listed, values_at, count, fetch, fades)
 
         for head in range(heads):
             for query in range(live):

@@ -18,6 +18,7 @@ from multikv_optimized.kernels.cpu.vectors import (
     Value,
     call_llvm,
     filled,
+    offset_by,
     read_at,
     write_at,
 )
@@ -129,9 +130,9 @@ def converter(source: torch.dtype, target: torch.dtype) -> int:
         whole = builder.and_(count, LONG(-wide))
         for lanes, first, last in (wide, LONG(0), whole), (1, whole, count):
             with cgutils.for_range_slice(builder, first, last, LONG(lanes)) as (index, _):
-                place = builder.add(start, builder.mul(index, LONG(source.itemsize)))
+                place = offset_by(builder, start, index, source.itemsize)
                 numbers = read_at(builder, place, stored(source, lanes))
-                place = builder.add(to, builder.mul(index, LONG(target.itemsize)))
+                place = offset_by(builder, to, index, target.itemsize)
                 write_at(builder, place, _conversion(source, target)(builder, numbers))
 
     return routine(emit, f"convert_{source}_{target}", 3)

@@ -12,12 +12,13 @@ from multikv_optimized.kernels.batch import Batch, Recipe
 from multikv_optimized.kernels.cpu import attend, rows, select, states
 from multikv_optimized.kernels.cpu.codec import converter
 from multikv_optimized.kernels.cpu.native import workers_for
-from multikv_optimized.kernels.cpu.products import ROW_UNIT, TILE_ROWS, mixer, scorer
-from multikv_optimized.kernels.cpu.vectors import LANES, QUAD
+from multikv_optimized.kernels.cpu.products import BANDS, ROW_UNIT, TILE_ROWS, Band, mixer, scorer
+from multikv_optimized.kernels.cpu.vectors import LANES, PAIRS, QUAD
 from multikv_optimized.kernels.geometry import Retention, Rows, States
 from multikv_optimized.kernels.protocol import Move
+from multikv_optimized.sizes import ceil_div
 
-_TILE_BYTES = 96 << 10
+_TILE_BYTES = 192 << 10
 """A tile of rows and the next must fit the second-level cache."""
 _TILE_QUERIES = 64
 """In a prefill, about this many queries of one head share each tile of rows."""
@@ -37,13 +38,18 @@ def _rows_seen(batch: Batch, retention: Retention) -> int:
 
 def _tile_rows(cache: Rows) -> int:
     fitting = _TILE_BYTES // cache.row_stride // ROW_UNIT * ROW_UNIT
-    return max(2 * ROW_UNIT, min(fitting, TILE_ROWS))
+    return max(ROW_UNIT, min(fitting, TILE_ROWS))
 
 
-def _unpacks(cache: Rows, queries: int, *dims: int) -> bool:
-    """Whether to decode rows once into scratch, and not again for every quad of queries."""
-    cheap = cache.dtype in (torch.float32, torch.bfloat16)
-    return any(dim % LANES for dim in dims) or queries > (4 * QUAD if cheap else QUAD)
+def _band(queries: int) -> Band:
+    """The widest that needs no more padding than the narrowest."""
+    return next(band for band in BANDS if ceil_div(queries, QUAD) % band.quads == 0)
+
+
+def _unpacks(cache: Rows, queries: int, band: Band, *dims: int) -> bool:
+    """Whether to decode rows once into scratch, and not again for every band of queries."""
+    bands = 8 if cache.dtype in (torch.float32, torch.bfloat16) else 1
+    return any(dim % LANES for dim in dims) or queries > bands * band.quads * QUAD
 
 
 class NumbaKernels:
@@ -93,7 +99,7 @@ class NumbaKernels:
     def select(self, cache: Rows, queries: Tensor, weights: Tensor, out: Selection) -> None:
         tokens, heads, dim = queries.shape
         workers = workers_for(self._batch[_rows_seen, cache.retention] * heads * dim)
-        unpacks = _unpacks(cache, heads, dim)
+        unpacks = _unpacks(cache, heads, BANDS[-1], dim)
         longest = self._batch.longest_request // cache.retention.tokens_per_row
         select.select(
             workers,
@@ -101,7 +107,7 @@ class NumbaKernels:
             *(queries.data_ptr(), weights.data_ptr(), tokens, heads, dim),
             self._at(recipes.token_places),
             self._at(recipes.visible_rows, cache.retention),
-            *(unpacks, scorer(torch.float32 if unpacks else cache.dtype)),
+            *(unpacks, scorer(torch.float32 if unpacks else cache.dtype, BANDS[-1], False)),
             *(out.rows.shape[1], out.rows.data_ptr(), out.counts.data_ptr()),
             *self._scratch(workers, select.scratch_bytes(heads, dim, longest)),
         )
@@ -114,7 +120,6 @@ class NumbaKernels:
         sinks: Tensor | None,
         out: Tensor,
     ) -> None:
-        queries = queries.float()
         tokens, heads, key_dim = queries.shape
         value_dim = out.shape[2]
         seen = sum(
@@ -135,14 +140,21 @@ class NumbaKernels:
                 tile_tokens = max(min(_TILE_QUERIES // group, self._batch.longest_chunk), 1)
             else:
                 selected = chosen.rows.data_ptr(), chosen.counts.data_ptr(), chosen.rows.shape[1]
-            unpacks = _unpacks(cache, tile_tokens * group, key_dim, value_dim)
+            band = _band(tile_tokens * group)
+            unpacks = _unpacks(cache, tile_tokens * group, band, key_dim, value_dim)
             dtype = torch.float32 if unpacks else cache.dtype
+            paired = (
+                PAIRS and dtype == queries.dtype == torch.bfloat16 and key_dim % (2 * LANES) == 0
+            )
+            asked = queries if paired else queries.float()
             skipped = 4 * number * splits * tokens * heads
-            room = attend.scratch_bytes(cache.heads, tile_tokens * group, key_dim, value_dim)
+            room = attend.scratch_bytes(
+                cache.heads, tile_tokens * group, band.quads * QUAD, key_dim, value_dim
+            )
             attend.attend(
                 workers,
                 *self._pages(cache),
-                *(queries.data_ptr(), tokens, group, key_dim, value_dim),
+                *(asked.data_ptr(), tokens, group, key_dim // 2 if paired else key_dim, value_dim),
                 key_dim * cache.dtype.itemsize if cache.value_dim else 0,
                 scale,
                 self._at(recipes.token_tiles, tile_tokens),
@@ -150,7 +162,8 @@ class NumbaKernels:
                 tile_tokens,
                 self._at(recipes.visible_rows, cache.retention),
                 *selected,
-                *(splits, _tile_rows(cache), unpacks, scorer(dtype), mixer(dtype)),
+                *(splits, _tile_rows(cache), band.quads * QUAD, unpacks),
+                *(scorer(dtype, band, paired), mixer(dtype, band)),
                 *(sums.data_ptr() + skipped * value_dim, norms.data_ptr() + skipped * 2),
                 *self._scratch(workers, room),
             )

@@ -4,7 +4,8 @@ from typing import Any, NamedTuple
 
 from multikv_optimized.kernels.cpu.native import inline, kernel
 from multikv_optimized.kernels.cpu.pages import Pages, interleave, list_rows, unpack
-from multikv_optimized.kernels.cpu.products import ROW_UNIT, TILE_ROWS, start_stream
+from multikv_optimized.kernels.cpu.products import ROW_UNIT, TILE_ROWS
+from multikv_optimized.kernels.cpu.stream import STREAM_WORDS, start_stream
 from multikv_optimized.kernels.cpu.vectors import (
     LANES,
     QUAD,
@@ -88,7 +89,7 @@ def select(record: Any, worker: int, workers: int) -> None:
     ahead = longs(address_of(rows, TILE_ROWS))
     unpacked_rows = longs(address_of(ahead, TILE_ROWS))
     stream = longs(address_of(unpacked_rows, TILE_ROWS))
-    unpacked, unpacked_stride = address_of(stream, 8), 4 * width
+    unpacked, unpacked_stride = address_of(stream, STREAM_WORDS), 4 * width
     queries = floats(unpacked + TILE_ROWS * unpacked_stride)
     weights = floats(address_of(queries, padded * width))
     tally = ints(address_of(weights, padded))
@@ -115,14 +116,14 @@ def select(record: Any, worker: int, workers: int) -> None:
         list_rows(a.pages, chunk, begin + 0, min(end - begin, TILE_ROWS), ahead)
         for first in range(begin + 0, end, TILE_ROWS):
             rows, ahead, count = ahead, rows, min(end - first, TILE_ROWS)
-            following = first + TILE_ROWS
-            list_rows(a.pages, chunk, following, min(end - following, TILE_ROWS), ahead)
+            coming = min(end - first - TILE_ROWS, TILE_ROWS)
+            list_rows(a.pages, chunk, first + TILE_ROWS, coming, ahead)
             rounded, listed = round_up(count, ROW_UNIT), address_of(rows, 0)
             if a.unpacks:
                 unpack(a.pages, rows, count, 0, a.dim, unpacked, unpacked_stride)
                 listed = address_of(unpacked_rows, 0)
             clear_bytes(address_of(totals, 0), 4 * TILE_ROWS * QUAD)
-            start_stream(stream, ahead, a.dim * a.pages.itemsize, padded // QUAD * width)
+            start_stream(stream, ahead, coming, a.dim * a.pages.itemsize, padded // QUAD * width)
             for head in range(0, padded, QUAD):
                 quad, fetch = address_of(queries, head * width), address_of(stream, 0)
                 call(a.score, address_of(products, 0), quad, width, listed, 0, rounded, fetch)

@@ -32,6 +32,8 @@ def _features() -> str:
 
 FEATURES = frozenset(_features().split(","))
 LANES = 16 if "+avx512f" in FEATURES else 8
+PAIRS = "+avx512bf16" in FEATURES
+"""Whether the CPU has `multiply_add_pairs`."""
 QUAD = 4
 """Queries are taken four at a time: in a vector of scores, lane i belongs to query i % QUAD."""
 
@@ -105,6 +107,19 @@ def write_at(builder: Builder, address: Value, value: Value) -> None:
     builder.store(value, builder.inttoptr(address, value.type.as_pointer()), align=1)
 
 
+def offset_by(builder: Builder, address: Value, index: Value | int, size: int) -> Value:
+    index = LONG(index) if isinstance(index, int) else index
+    return builder.add(address, builder.mul(index, LONG(size)))
+
+
+def variables(builder: Builder, values: Sequence[Value]) -> list[Value]:
+    """A variable that starts at each value."""
+    made = [cgutils.alloca_once(builder, value.type) for value in values]
+    for variable, value in zip(made, values, strict=True):
+        builder.store(value, variable)
+    return made
+
+
 @instruction(_floats(long))
 def floats(builder: Builder, address: Value) -> Value:
     return builder.inttoptr(address, FLOAT.as_pointer())
@@ -146,7 +161,6 @@ def clear_bytes(builder: Builder, target: Value, count: Value) -> None:
     cgutils.memset(builder, builder.inttoptr(target, BYTE.as_pointer()), count, 0)
 
 
-@instruction(void(long))
 def prefetch(builder: Builder, address: Value) -> None:
     """Asks for a line to be brought into the second-level cache. No address is wrong."""
     signature = ir.FunctionType(ir.VoidType(), [BYTE.as_pointer(), INT, INT, INT])
@@ -208,6 +222,21 @@ def divide(builder: Builder, left: Value, right: Value) -> Value:
 @instruction(vector(vector, vector, vector))
 def multiply_add(builder: Builder, left: Value, right: Value, addend: Value) -> Value:
     return call_llvm(builder, "fmuladd", left, right, addend)
+
+
+class _Bfloat(ir.Type):
+    def _to_string(self) -> str:
+        return "bfloat"
+
+
+def multiply_add_pairs(builder: Builder, left: Value, right: Value, addend: Value) -> Value:
+    """Each lane of the factors is two bfloat16. Both products are exact, and add in float32."""
+    pairs = ir.VectorType(_Bfloat(), 2 * LANES)
+    signature = ir.FunctionType(VECTOR, [VECTOR, pairs, pairs])
+    name = "llvm.x86.avx512bf16.dpbf16ps.512"
+    function = cgutils.get_or_insert_function(builder.module, signature, name)
+    factors = (builder.bitcast(factor, function.args[1].type) for factor in (left, right))
+    return builder.call(function, [addend, *factors])
 
 
 @instruction(vector(vector, vector))
