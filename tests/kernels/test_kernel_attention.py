@@ -109,9 +109,48 @@ def test_a_long_decode_is_split_and_merged(backend):
     for tokens in twins.steps(LONG):
         twins.fill("latent", small_integers(tokens, 64))
     slot = twins.slot("latent")
-    twins.call("attend", torch.randn(2, 8, 64), [Reading(slot)], 0.1)
+    twins.call("attend", torch.randn(2, 3, 64), [Reading(slot)], 0.1)
     selection = twins.call("select", slot, small_integers(2, 8, 64), small_integers(2, 8), 520)
-    twins.call("attend", torch.randn(2, 8, 64), [Reading(slot, selection)], 0.1)
+    twins.call("attend", torch.randn(2, 3, 64), [Reading(slot, selection)], 0.1)
+
+
+@pytest.mark.parametrize(("length", "programs"), [(1025, 2), (2048, 4)])
+def test_splits_add_under_a_tenth_to_the_bytes(interpreter, length, programs):
+    """Both lengths have a table, and so a grid, for 2,048 rows."""
+    twins = Twins(interpreter, latent(dim=64, dtype="bfloat16", block_tokens=64), max_len=2048)
+    for _ in twins.steps(({"a": length - 1}, {"a": 1})):
+        twins.fill("latent")
+    queries, before = torch.randn(1, 8, 64).bfloat16(), twins.checker.moved.total()
+    twins.call("attend", queries, [Reading(twins.slot("latent"))], 0.1)
+    needed, part = length * 64 * 2 + queries.nbytes + 8 * 64 * 4, 2 * 8 * 64 * 4
+    assert needed + programs * part < twins.checker.moved.total() - before < 1.1 * needed
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float8_e4m3fn"])
+@pytest.mark.parametrize("group", [3, 8, 12, 24])
+def test_every_band_of_queries_over_many_tiles(numba_backend, dtype, group):
+    cache = kv(dtype=dtype, key_dim=96, value_dim=112, keep="window", span=200)
+    twins = Twins(numba_backend, cache, memory_bytes=1 << 21, max_len=256)
+    twins.begin({"a": 205})
+    twins.fill("kv")
+    for tokens in twins.steps(({"a": 1, "b": 1}, {"a": 7, "b": 1})):
+        twins.fill("kv")
+        queries = torch.randn(tokens, 2 * group, 96)
+        for asked in queries, queries.bfloat16():
+            twins.call("attend", asked, [Reading(twins.slot("kv"))], 0.1)
+
+
+@pytest.mark.parametrize("dim", [32, 48])
+def test_bfloat16_products_are_exact_and_add_in_float32(backend, dim):
+    """Two scores near 16 differ by 2 ** -14, the last bit of one product."""
+    twins = Twins(backend, latent(dim=dim, dtype="bfloat16"))
+    twins.begin({"a": 2})
+    rows, queries = torch.zeros(2, dim), torch.zeros(2, 1, dim)
+    rows[:, :3] = torch.tensor([[1 + 2**-7, 0, 15], [0, 1 + 2**-6, 15]])
+    queries[..., :3] = torch.tensor([1 + 2**-7, 1, 1])
+    twins.fill("latent", rows)
+    found = twins.call("attend", queries.bfloat16(), [Reading(twins.slot("latent"))], 2.0**14)
+    assert found[1, 0, 0] == pytest.approx((1 + 2**-7) * torch.tensor(1.0).sigmoid())
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ from multikv_optimized.kernels.gpu.numbers import LOWEST, operand, product, row_
 from multikv_optimized.kernels.gpu.runtime import kernel
 
 
-@kernel(writes="sums norms", varying="tokens columns selected_width first_part")
+@kernel(writes="sums norms", varying="tokens columns selected_width least_rows first_part")
 def attend(
     sums: tl.tensor,
     norms: tl.tensor,
@@ -27,6 +27,7 @@ def attend(
     tokens: tl.tensor,
     columns: tl.tensor,
     selected_width: tl.tensor,
+    least_rows: tl.tensor,
     first_part: tl.tensor,
     block_stride: tl.tensor,
     scale: tl.tensor,
@@ -53,7 +54,8 @@ def attend(
     Any more of a key, which only a wide float32 one has, is taken front by front.
 
     sums [parts, tokens, query heads, VALUE_DIM]; norms [parts, tokens, query heads, 2], which are
-    the peak score and the sum of the weights.
+    the peak score and the sum of the weights. A token uses only as many splits as have `least_rows`
+    each. The others give a sum of 0, and neither read queries nor write `sums`.
     """
     GROUP_TILES: tl.constexpr = (GROUP + GROUP_TILE - 1) // GROUP_TILE
     # Programs that read the same rows are neighbours, so they meet in the second-level cache.
@@ -69,13 +71,6 @@ def attend(
     token = first_token + lane // GROUP_TILE
     asks = (lane // GROUP_TILE < tile_tokens) & (member < GROUP)
     query = token.to(tl.int64) * (HEADS * GROUP) + head * GROUP + member
-    front = tl.arange(0, FRONT)[None, :]
-    starts = queries + query[:, None] * KEY_DIM
-    query_front = tl.load(starts + front, mask=asks[:, None] & (front < KEY_DIM), other=0.0)
-    if BACK:
-        back = FRONT + tl.arange(0, BACK)[None, :]
-        query_back = tl.load(starts + back, mask=asks[:, None] & (back < KEY_DIM), other=0.0)
-    value = tl.arange(0, VALUES)[None, :]
 
     oldest = tl.load(visible + 2 * first_token)
     newest = tl.load(visible + 2 * (first_token + tile_tokens) - 1)
@@ -87,9 +82,19 @@ def attend(
         begin, end = oldest, newest
         lows = tl.load(visible + 2 * token, mask=asks, other=0)[None, :]
         highs = tl.load(visible + 2 * token + 1, mask=asks, other=0)[None, :]
-    share = tl.cdiv(end - begin, tl.num_programs(1) * ROWS) * ROWS
+    used = tl.minimum(tl.maximum((end - begin) // least_rows, 1), tl.num_programs(1))
+    share = tl.cdiv(end - begin, used * ROWS) * ROWS
     begin += split * share
     end = tl.minimum(end, begin + share)
+
+    works = asks[:, None] & (begin < end)
+    front = tl.arange(0, FRONT)[None, :]
+    starts = queries + query[:, None] * KEY_DIM
+    query_front = tl.load(starts + front, mask=works & (front < KEY_DIM), other=0.0)
+    if BACK:
+        back = FRONT + tl.arange(0, BACK)[None, :]
+        query_back = tl.load(starts + back, mask=works & (back < KEY_DIM), other=0.0)
+    value = tl.arange(0, VALUES)[None, :]
 
     peak = tl.full((QUERIES,), LOWEST, tl.float32)
     total = tl.full((QUERIES,), 0.0, tl.float32)
@@ -112,7 +117,7 @@ def attend(
             for skipped in range(FRONT + BACK, KEY_DIM, FRONT):
                 more = skipped + front < KEY_DIM
                 piece = tl.load(found + skipped + front, mask=live & more, other=0)
-                asked = tl.load(starts + skipped + front, mask=asks[:, None] & more, other=0.0)
+                asked = tl.load(starts + skipped + front, mask=works & more, other=0.0)
                 scores = product(operand(piece, FP8, DOT), tl.trans(asked), scores, QUERY_TERMS)
         if BACK:
             rest = operand(tl.load(found + back, mask=live & (back < KEY_DIM), other=0), FP8, DOT)
@@ -133,7 +138,7 @@ def attend(
     tl.store(norms + 2 * query, peak, mask=asks)
     tl.store(norms + 2 * query + 1, total, mask=asks)
     target = sums + query[:, None] * VALUE_DIM + value
-    tl.store(target, tl.trans(mixed), mask=asks[:, None] & (value < VALUE_DIM))
+    tl.store(target, tl.trans(mixed), mask=works & (value < VALUE_DIM))
 
 
 @kernel(writes="out", varying="parts count")
@@ -166,8 +171,9 @@ def merge(
         part_peak = tl.load(norms + 2 * place, mask=asks, other=0.0)
         new_peak = tl.maximum(peak, part_peak)
         fade, weight = tl.exp(peak - new_peak), tl.exp(part_peak - new_peak)
-        total = total * fade + weight * tl.load(norms + 2 * place + 1, mask=asks, other=0.0)
-        mixed = mixed * fade + weight * tl.load(sums + place * VALUE_DIM + value, mask=live)
+        part_total = tl.load(norms + 2 * place + 1, mask=asks, other=0.0)
+        part = tl.load(sums + place * VALUE_DIM + value, mask=live & (part_total != 0), other=0.0)
+        total, mixed = total * fade + weight * part_total, mixed * fade + weight * part
         peak, place = new_peak, place + count
     mixed = tl.math.div_rn(mixed, tl.where(total == 0, 1.0, total))
     tl.store(out + query * VALUE_DIM + value, mixed, mask=live)

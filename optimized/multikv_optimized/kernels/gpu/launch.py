@@ -18,8 +18,8 @@ from multikv_optimized.kernels.floats import LAYOUTS
 from multikv_optimized.kernels.geometry import Rows, States
 from multikv_optimized.kernels.gpu import attend, rows, select, states, tiles
 from multikv_optimized.kernels.gpu.staging import Staging, upload
-from multikv_optimized.kernels.gpu.tiles import ceil_div
 from multikv_optimized.kernels.protocol import Move
+from multikv_optimized.sizes import ceil_div
 
 _FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 
@@ -129,7 +129,7 @@ class TritonKernels:
         token_tiles = self._staged[recipes.token_tiles, tile["TOKENS"]]
         select.score(
             len(token_tiles),
-            tiles.splits(cache, len(token_tiles) * tile["num_warps"], room, 0),
+            tiles.splits(len(token_tiles) * tile["num_warps"], room),
             **self._reading(cache) | tile,
             ranks=ranks,
             queries=queries,
@@ -211,7 +211,8 @@ class TritonKernels:
         token_tiles = self._staged[recipes.token_tiles, tile_tokens]
         programs = len(token_tiles) * cache.heads * ceil_div(group, tile["GROUP_TILE"])
         most_rows = self._most_rows(cache) if chosen is None else chosen.rows.shape[1]
-        part_bytes = 4 * tile_tokens * tile["GROUP_TILE"] * value_dim
+        asking = tile_tokens * min(group, tile["GROUP_TILE"])
+        least_rows = tiles.least_rows(cache, asking, queries.itemsize, value_dim)
         arguments = self._reading(cache) | _heads(cache) | tile
         arguments.update(
             queries=queries,
@@ -220,6 +221,7 @@ class TritonKernels:
             selected=chosen and chosen.rows,
             selected_counts=chosen and chosen.counts,
             selected_width=most_rows,
+            least_rows=least_rows,
             tokens=len(queries),
             GROUP=group,
             KEY_DIM=cache.key_dim,
@@ -227,7 +229,7 @@ class TritonKernels:
             LATENT=cache.value_dim is None,
             SELECTS=chosen is not None,
         )
-        splits = tiles.splits(cache, programs * tile["num_warps"], most_rows, part_bytes)
+        splits = tiles.splits(programs * tile["num_warps"], most_rows, least_rows)
         return programs, splits, arguments
 
     def taps(self, state: States, values: Tensor, out: Tensor) -> None:

@@ -16,14 +16,13 @@ NUMBERS = 2048
 """What one program of a kernel that only moves numbers takes."""
 WARPS = 132 * 8
 """What fills an H100, given the registers that attention takes."""
+_LEAST_ROWS = 256
+_ROWS_OVER_EXTRA = 11
+"""A split of attention reads at least this many bytes of rows for each other byte that it moves."""
 SEGMENTS_FROM = 32
 """The length of a step's longest chunk from which the delta rule is chunked."""
 SEGMENT = 16
 DELTA_SOLVE = {"TOKENS": SEGMENT, "KEYS": 16}
-
-
-def ceil_div(number: int, unit: int) -> int:
-    return -(-number // unit)
 
 
 def _side(number: int) -> int:
@@ -94,10 +93,15 @@ def attention(
     }
 
 
-def splits(cache: Rows, warps: int, rows: int, part_bytes: int) -> int:
-    """Enough to fill a GPU, as long as a split's result is small beside the rows that it reads."""
-    least_rows = max(256, 8 * part_bytes // (cache.head_width * cache.dtype.itemsize))
-    return _clamp(rows // least_rows, 1, max(WARPS // warps, 1))
+def least_rows(cache: Rows, queries: int, query_itemsize: int, value_dim: int) -> int:
+    """The rows that pay for a split: it reads the queries, and its part is written and read."""
+    extra = queries * (cache.key_dim * query_itemsize + 2 * 4 * (value_dim + 2))
+    return max(_LEAST_ROWS, _ROWS_OVER_EXTRA * extra // (cache.head_width * cache.dtype.itemsize))
+
+
+def splits(warps: int, rows: int, least: int = _LEAST_ROWS) -> int:
+    """Enough to fill a GPU, as long as each has the least rows."""
+    return _clamp(rows // least, 1, max(WARPS // warps, 1))
 
 
 def scoring(cache: Rows, heads: int, dim: int, one_token: bool) -> dict[str, Any]:
