@@ -7,12 +7,13 @@ from collections.abc import Callable, Iterator
 import click
 import torch
 
-from benchmarks import ROOT, bookkeeping, figures, miniatures, paged, recurrent, traffic
+from benchmarks import ROOT, bookkeeping, figures, miniatures, paged, recurrent, shares, traffic
+from benchmarks.shares import Profile
 from benchmarks.timing import Disagreement, Line, Skipped
 from multikv_contract import Backend, Unsupported
 from multikv_optimized import OptimizedBackend, available_paths
 
-GROUPS: dict[str, Callable[[Backend], Iterator[Line]]] = {
+GROUPS: dict[str, Callable[[Backend], Iterator[Line | Profile]]] = {
     "plan": bookkeeping.plan,
     "find": bookkeeping.find,
     "allocate": bookkeeping.allocate,
@@ -51,19 +52,23 @@ def main(groups: tuple[str, ...], test: bool, write: bool) -> None:
     torch.manual_seed(0)
     click.echo(figures.hardware(backend.device))
     _show(figures.HEADINGS)
-    rows, skipped = [], []
+    results, skipped = [], []
     for group in groups or (_ON_A_GPU if backend.device == "cuda" else GROUPS):
         try:
-            for line in GROUPS[group](backend):
-                rows.append(line.cells())
-                _show(rows[-1])
+            for result in GROUPS[group](backend):
+                results.append(result)
+                if isinstance(result, Line):
+                    _show(result.cells())
+                else:
+                    named = zip(shares.HEADINGS[1:], result.cells()[1:], strict=True)
+                    click.echo("    " + "; ".join(map(" ".join, named)))
         except (Skipped, Unsupported) as reason:
             skipped.append(f"Skipped `{group}`: {reason}.")
             click.echo(skipped[-1])
         except Disagreement as error:
             raise click.ClickException(str(error)) from None
     if write:
-        figures.write(backend.device, figures.markdown(backend.device, rows, skipped))
+        figures.write(backend.device, figures.markdown(backend.device, results, skipped))
 
 
 if __name__ == "__main__":

@@ -9,7 +9,9 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import ROOT
+from benchmarks import ROOT, shares
+from benchmarks.shares import Profile
+from benchmarks.timing import Line
 
 PAGE = ROOT / "docs" / "performance.md"
 HEADINGS = ("Work", "Ours", "Beside", "Ratio (quartiles)", "Target", "")
@@ -32,10 +34,17 @@ def hardware(device: str) -> str:
     return f"{machine}; {', '.join(parts)}"
 
 
-def markdown(device: str, rows: Sequence[Sequence[str]], skipped: Sequence[str]) -> str:
-    table = [f"| {' | '.join(row)} |" for row in (HEADINGS, ["---"] * len(HEADINGS), *rows)]
+def _table(headings: Sequence[str], results: Sequence[Line | Profile]) -> str:
+    rows = headings, ["---"] * len(headings), *(result.cells() for result in results)
+    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
+
+
+def markdown(device: str, results: Sequence[Line | Profile], skipped: Sequence[str]) -> str:
     source = f"Measured by `python -m benchmarks --write` on {hardware(device)}."
-    return "\n\n".join([source, "\n".join(table), *skipped])
+    parts = [source, _table(HEADINGS, [one for one in results if isinstance(one, Line)]), *skipped]
+    if profiles := [one for one in results if isinstance(one, Profile)]:
+        parts += ["### Profiles of the misses", _table(shares.HEADINGS, profiles)]
+    return "\n\n".join(parts)
 
 
 def write(device: str, text: str, page: Path = PAGE) -> None:

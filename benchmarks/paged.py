@@ -1,6 +1,7 @@
 """Decode attention, writes and gathers, beside torch on contiguous memory."""
 
 from collections.abc import Iterator
+from functools import partial
 from itertools import product
 
 import torch
@@ -19,10 +20,12 @@ from benchmarks.scene import (
     on_device,
     require_close,
 )
-from benchmarks.timing import Disagreement, Line, Peer, Target, race
+from benchmarks.shares import Profile, profile
+from benchmarks.timing import Disagreement, Line, Peer, Target, Work, race
 from multikv_contract import Backend, Dtype, Pooling, Reading
 
 _BOTH: tuple[Dtype, ...] = ("float32", "bfloat16")
+_RESIDENT_BYTES = 256 << 10
 
 
 def _sizes(device: str) -> tuple[int, int]:
@@ -35,14 +38,16 @@ def _shape(model: Attention, dtype: torch.dtype, size: int, device: str) -> tupl
     return requests, size // (requests * model.width * dtype.itemsize)
 
 
-def decode(backend: Backend) -> Iterator[Line]:
+def decode(backend: Backend) -> Iterator[Line | Profile]:
     cases: list[tuple[Attention, Dtype]] = [*product((LLAMA, QWEN, GLM), _BOTH)]
     for model, dtype in [*cases, (LLAMA, "float8_e4m3fn"), (DEEPSEEK, "float8_e4m3fn")]:
         for size in _sizes(backend.device):
             yield from decode_lines(backend, model, dtype, size)
 
 
-def decode_lines(backend: Backend, model: Attention, name: Dtype, size: int) -> list[Line]:
+def decode_lines(
+    backend: Backend, model: Attention, name: Dtype, size: int
+) -> Iterator[Line | Profile]:
     """SDPA has no fp8, so it reads those rows as bfloat16, and they count as that size."""
     dtype, device = getattr(torch, name), backend.device
     wide = torch.float32 if dtype == torch.float32 else torch.bfloat16
@@ -61,7 +66,7 @@ def decode_lines(backend: Backend, model: Attention, name: Dtype, size: int) -> 
     folded = queries.view(requests, model.heads, -1, model.key_dim)
     readings = [Reading(scene.location.paged)]
 
-    def ours() -> torch.Tensor:
+    def ours(scene: Scene = scene) -> torch.Tensor:
         return scene.store.attend(queries, readings, model.key_dim**-0.5)
 
     def sdpa() -> torch.Tensor:
@@ -69,20 +74,34 @@ def decode_lines(backend: Backend, model: Attention, name: Dtype, size: int) -> 
 
     work = f"Decode, {model.name}, {name}, {requests} × {length:,} tokens"
     require_close(work, ours(), sdpa().flatten(1, 2), 1e-4 if wide == torch.float32 else 2e-2)
-    if device == "cpu":
-        target = {"float32": Target(0.6), "bfloat16": Target(0.35)}.get(name)
-        floors = [Peer("one read", scene.memory.view(torch.int64).sum, target and Target(1.5))]
-        if size == _sizes(device)[0]:
-            from benchmarks.peak import multiply_adds
-
-            count = 2 * requests * length * model.query_heads * model.key_dim
-            floors.append(Peer("arithmetic", multiply_adds(count), None))
-    else:
+    if device != "cpu":
         # A copy moves every byte twice, so 80% of its bandwidth is 1 / 1.6 of its time.
-        target, spare = Target(1), torch.empty_like(scene.memory)
-        floors = [Peer("copy", on_device(lambda: spare.copy_(scene.memory), device), Target(0.625))]
-    peer = Peer("SDPA", on_device(sdpa, device), target)
-    return race(work, on_device(ours, device), peer, *floors, clock=device_time)
+        spare = torch.empty_like(scene.memory)
+        copy = Peer("copy", on_device(lambda: spare.copy_(scene.memory), device), Target(0.625))
+        peer = Peer("SDPA", on_device(sdpa, device), Target(1))
+        yield from race(work, on_device(ours, device), peer, copy, clock=device_time)
+        return
+
+    target = {"float32": Target(0.6), "bfloat16": Target(0.35)}.get(name)
+    read = Peer("one read", scene.memory.view(torch.int64).sum, Target(1.5))
+    lines = race(work, ours, Peer("SDPA", sdpa, target), *([read] if target else []))
+    yield from lines
+    if any(line.missed for line in lines):
+        distinct = _RESIDENT_BYTES // (model.block_tokens * model.width * dtype.itemsize)
+        resident = Scene(backend, model.cache(name), requests, length, distinct)
+        resident.begin(length - 1, length)
+        floors = {read.name: read.run, "arithmetic": _arithmetic(queries, length)}
+        yield profile(lines, ours, partial(ours, resident), floors)
+
+
+def _arithmetic(queries: torch.Tensor, length: int) -> Work:
+    """The multiply-adds of both products. A pair of bfloat16 is one, if the CPU takes pairs."""
+    from benchmarks.peak import multiply_adds
+    from multikv_optimized.kernels.cpu.vectors import PAIRS
+
+    values = queries.numel() * length
+    scores = values // 2 if PAIRS and queries.dtype == torch.bfloat16 else values
+    return multiply_adds(scores + values)
 
 
 def rows(backend: Backend) -> Iterator[Line]:
@@ -117,5 +136,9 @@ def row_lines(backend: Backend, model: Attention, name: Dtype, size: int) -> lis
     gathered = gather().view(requests, length + 1, -1)[:, :length]
     if not torch.equal(gathered, given.to(dtype).float().view(requests, length, -1)):
         raise Disagreement(f"{what}: the rows gathered are not those written")
+    del gathered
+    # A virtual machine's first touch of a page can take many times its usual time, on either side.
     copy = Peer("memcpy", on_device(given.clone, device), target)
-    return lines + race(f"Gather, {what}", on_device(gather, device), copy, clock=device_time)
+    return lines + race(
+        f"Gather, {what}", on_device(gather, device), copy, clock=device_time, least=9
+    )

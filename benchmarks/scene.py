@@ -52,14 +52,20 @@ DEEPSEEK = Attention("DeepSeek-V4-Flash", 64, 1, 512, None, 64)
 
 
 class Scene:
-    """`requests` requests, each with room for `length` tokens."""
+    """`requests` requests, each with room for `length` tokens.
 
-    def __init__(self, backend: Backend, cache: Cache, requests: int, length: int) -> None:
+    With `distinct`, their tables name only that many blocks, over and over.
+    """
+
+    def __init__(
+        self, backend: Backend, cache: Cache, requests: int, length: int, distinct: int = 0
+    ) -> None:
         self._size = 1 if cache.kind == "state" else cache.block_tokens
         self._recurrent, self._requests = cache.kind == "state", requests
         columns = 1 if self._recurrent else -(-length // self._size)
         blocks = np.random.default_rng(0).permutation(requests * columns) + 1
-        self._table = blocks.reshape(requests, columns).astype(np.int32)
+        table = np.resize(blocks[: distinct or None], (requests, columns))
+        self._table = table.astype(np.int32)
         topology = Topology(name="scene", caches=(cache,), groups=((cache.name,),))
         memory_bytes = (len(blocks) + 1) * page_bytes(cache)
         options = Options(

@@ -43,18 +43,25 @@ class Line:
     ratios: Sequence[float]
     target: Target | None
 
+    @property
+    def ratio(self) -> float:
+        return median(self.ratios)
+
+    @property
+    def missed(self) -> bool:
+        return self.target is not None and not self.target.met_by(self.ratio)
+
     def cells(self) -> list[str]:
         faster = self.target is not None and self.target.faster
-        middle = median(self.ratios)
         shown = sorted(1 / ratio if faster else ratio for ratio in self.ratios)
         low, high = shown[len(shown) // 4], shown[-1 - len(shown) // 4]
         digits = 1 if faster else 2
-        ratio = f"{1 / middle:.1f}×" if faster else f"{middle:.2f}"
+        ratio = f"{1 / self.ratio:.1f}×" if faster else f"{self.ratio:.2f}"
         if len(shown) > 1:
             ratio += f" ({low:.{digits}f} to {high:.{digits}f})"
         if self.target is None:
             return [self.work, self.ours, self.peer, ratio, "", ""]
-        verdict = "met" if self.target.met_by(middle) else "missed"
+        verdict = "missed" if self.missed else "met"
         return [self.work, self.ours, self.peer, ratio, str(self.target), verdict]
 
 
@@ -78,24 +85,38 @@ def wall_time(work: Work) -> float:
     return perf_counter() - start
 
 
+def rounds_of(
+    sides: Sequence[Work], clock: Callable[[Work], float] = wall_time, least: int = 1
+) -> list[list[float]]:
+    """Runs the sides in turn, and gives each round's times. There are at least `least` rounds."""
+    rounds: list[list[float]] = []
+    start = perf_counter()
+    while len(rounds) < least or perf_counter() - start < (
+        _PATIENCE if len(rounds) < _ROUNDS else _SECONDS
+    ):
+        rounds.append([clock(side) for side in sides])
+    return rounds
+
+
 def race(
-    work: str, ours: Work, *peers: Peer, clock: Callable[[Work], float] = wall_time, calls: int = 1
+    work: str,
+    ours: Work,
+    *peers: Peer,
+    clock: Callable[[Work], float] = wall_time,
+    calls: int = 1,
+    least: int = 1,
 ) -> list[Line]:
     """One line for each peer. Every side has run once already, when the results were compared.
 
     `calls` is how many times a side does the work in one run.
     """
-    sides = [ours, *(peer.run for peer in peers)]
-    rounds: list[list[float]] = []
-    start = perf_counter()
-    while perf_counter() - start < (_PATIENCE if len(rounds) < _ROUNDS else _SECONDS):
-        rounds.append([clock(side) / calls for side in sides])
+    rounds = rounds_of([ours, *(peer.run for peer in peers)], clock, least)
     mine, *theirs = zip(*rounds, strict=True)
     return [
         Line(
             work,
-            duration(median(mine)),
-            f"{peer.name}: {duration(median(times))}",
+            duration(median(mine) / calls),
+            f"{peer.name}: {duration(median(times) / calls)}",
             [one / other for one, other in zip(mine, times, strict=True)],
             peer.target,
         )

@@ -1,7 +1,7 @@
 """Attention. Each task makes one part of a softmax, and `merge` joins the parts.
 
 A task is a tile of tokens and a share of their rows. It takes every head of a tile of rows before
-the next tile, so that the cache is read once, in order.
+the next tile, so that the cache is read once, in order. Its last tile prefetches the next task's.
 """
 
 from typing import Any, NamedTuple
@@ -211,10 +211,7 @@ def attend(record: Any, worker: int, workers: int) -> None:
                 out, fades = address_of(scores, 0), address_of(fading, 0)
                 for query in range(0, padded, a.band):
                     at = head * padded + query
-                    band, total = (
-                        address_of(queries, at * key_width),
-                        address_of(sums, at * value_width),
-                    )
+                    band = address_of(queries, at * key_width)
                     call(a.score, out, band, key_width, listed, keys_at, count, fetch)
                     for member in range(0, a.band, QUAD):
                         own = floats(address_of(scores, member * TILE_ROWS))
@@ -226,6 +223,7 @@ def attend(record: Any, worker: int, workers: int) -> None:
                             _hide_unseen(a, own, token, query + member, live, first, count)
                         fade = floats(address_of(fading, member // QUAD * LANES))
                         _soften(own, rounded, norms, (at + member) // QUAD * 2 * LANES, fade)
+                    total = address_of(sums, at * value_width)
                     call(a.mix, total, out, value_width, listed, values_at, count, fetch, fades)
 
         for head in range(heads):

@@ -17,6 +17,7 @@ from multikv_optimized.kernels.cpu.vectors import (
     Builder,
     Value,
     call_llvm,
+    copy_bytes,
     filled,
     offset_by,
     read_at,
@@ -79,8 +80,6 @@ def encode(builder: Builder, numbers: Value, dtype: torch.dtype) -> Value:
     """Emits the conversion of a vector from float32 to `dtype`: to nearest, and a tie to even."""
     singles, lanes = numbers.type, numbers.type.count
     words = ir.VectorType(INT, lanes)
-    if dtype == torch.float32:
-        return numbers
     if not dtype.is_floating_point:
         whole = builder.fptosi(numbers, ir.VectorType(LONG if dtype.itemsize == 8 else INT, lanes))
         return builder.trunc(whole, stored(dtype, lanes))
@@ -111,8 +110,6 @@ def encode(builder: Builder, numbers: Value, dtype: torch.dtype) -> Value:
 
 
 def _conversion(source: torch.dtype, target: torch.dtype) -> Callable[[Builder, Value], Value]:
-    if source == target:
-        return lambda _, bits: bits
     if target == torch.float32:
         return lambda builder, bits: decode(builder, bits, source)
     if source == torch.float32:
@@ -126,7 +123,10 @@ def converter(source: torch.dtype, target: torch.dtype) -> int:
     """A routine `(target, source, count)`. Unless they are equal, one dtype is float32 or int64."""
 
     def emit(builder: Builder, to: Value, start: Value, count: Value) -> None:
-        wide = 4 * LANES // source.itemsize if source == target else 2 * LANES
+        if source == target:  # memcpy can fill a long row's lines without reading them first
+            copy_bytes(builder, to, start, builder.mul(count, LONG(source.itemsize)))
+            return
+        wide = 2 * LANES
         whole = builder.and_(count, LONG(-wide))
         for lanes, first, last in (wide, LONG(0), whole), (1, whole, count):
             with cgutils.for_range_slice(builder, first, last, LONG(lanes)) as (index, _):

@@ -1,5 +1,7 @@
 """The numba path: it gives each kernel its arguments, its scratch memory and its threads."""
 
+import ctypes
+import mmap
 from collections.abc import Sequence
 
 import numpy as np
@@ -22,6 +24,8 @@ _TILE_BYTES = 192 << 10
 """A tile of rows and the next must fit the second-level cache."""
 _TILE_QUERIES = 64
 """In a prefill, about this many queries of one head share each tile of rows."""
+_HUGE_PAGES_FROM = 32 << 20
+"""A result this large gets pages of its own from malloc, so every one of them is new."""
 
 
 def _address(batch: Batch, recipe: Recipe) -> int:
@@ -34,6 +38,14 @@ def _address(batch: Batch, recipe: Recipe) -> int:
 def _rows_seen(batch: Batch, retention: Retention) -> int:
     visible = batch[recipes.visible_rows, retention]
     return int((visible[:, 1] - visible[:, 0]).sum())
+
+
+def _ask_for_huge_pages(out: Tensor) -> None:
+    """Faults on small pages cost far more than filling them. This is a hint, and may be refused."""
+    if out.nbytes >= _HUGE_PAGES_FROM and hasattr(mmap, "MADV_HUGEPAGE"):
+        skipped = -out.data_ptr() % mmap.PAGESIZE
+        start, size = ctypes.c_void_p(out.data_ptr() + skipped), out.nbytes - skipped
+        ctypes.CDLL(None).madvise(start, ctypes.c_size_t(size), mmap.MADV_HUGEPAGE)
 
 
 def _tile_rows(cache: Rows) -> int:
@@ -49,7 +61,7 @@ def _band(queries: int) -> Band:
 def _unpacks(cache: Rows, queries: int, band: Band, *dims: int) -> bool:
     """Whether to decode rows once into scratch, and not again for every band of queries."""
     bands = 8 if cache.dtype in (torch.float32, torch.bfloat16) else 1
-    return any(dim % LANES for dim in dims) or queries > bands * band.quads * QUAD
+    return any(dim % LANES for dim in dims) or queries > bands * band.queries
 
 
 class NumbaKernels:
@@ -85,6 +97,7 @@ class NumbaKernels:
         ratio, bias = pooling.ratio, pooling.bias
         runs, channels = out.shape
         workers = workers_for(4 * runs * ratio * cache.width)
+        _ask_for_huge_pages(out)
         rows.pool(
             workers,
             *self._pages(cache),
@@ -132,6 +145,7 @@ class NumbaKernels:
         parts = splits * len(readings)
         sums = out if parts == 1 else out.new_empty((parts, tokens, heads, value_dim))
         norms = out.new_empty((parts, tokens, heads, 2))
+        pairable = PAIRS and queries.dtype == torch.bfloat16 and key_dim % (2 * LANES) == 0
         for number, (cache, chosen) in enumerate(readings):
             group = heads // cache.heads
             tile_tokens = 1
@@ -140,17 +154,14 @@ class NumbaKernels:
                 tile_tokens = max(min(_TILE_QUERIES // group, self._batch.longest_chunk), 1)
             else:
                 selected = chosen.rows.data_ptr(), chosen.counts.data_ptr(), chosen.rows.shape[1]
-            band = _band(tile_tokens * group)
-            unpacks = _unpacks(cache, tile_tokens * group, band, key_dim, value_dim)
+            sharing = tile_tokens * group
+            band = _band(sharing)
+            unpacks = _unpacks(cache, sharing, band, key_dim, value_dim)
             dtype = torch.float32 if unpacks else cache.dtype
-            paired = (
-                PAIRS and dtype == queries.dtype == torch.bfloat16 and key_dim % (2 * LANES) == 0
-            )
+            paired = pairable and dtype == torch.bfloat16
             asked = queries if paired else queries.float()
             skipped = 4 * number * splits * tokens * heads
-            room = attend.scratch_bytes(
-                cache.heads, tile_tokens * group, band.quads * QUAD, key_dim, value_dim
-            )
+            room = attend.scratch_bytes(cache.heads, sharing, band.queries, key_dim, value_dim)
             attend.attend(
                 workers,
                 *self._pages(cache),
@@ -162,7 +173,7 @@ class NumbaKernels:
                 tile_tokens,
                 self._at(recipes.visible_rows, cache.retention),
                 *selected,
-                *(splits, _tile_rows(cache), band.quads * QUAD, unpacks),
+                *(splits, _tile_rows(cache), band.queries, unpacks),
                 *(scorer(dtype, band, paired), mixer(dtype, band)),
                 *(sums.data_ptr() + skipped * value_dim, norms.data_ptr() + skipped * 2),
                 *self._scratch(workers, room),

@@ -47,8 +47,12 @@ class Band(NamedTuple):
     side: int
     abreast: int
 
+    @property
+    def queries(self) -> int:
+        return self.quads * QUAD
 
-BANDS = (Band(3, 2, 12), Band(2, 3, 6), Band(1, 4, 12)) if LANES == 16 else (Band(1, 3, 2),)
+
+BANDS = (Band(3, 2, 6), Band(2, 3, 6), Band(1, 4, 12)) if LANES == 16 else (Band(1, 3, 2),)
 """The widest first."""
 ROW_UNIT = 12
 """Lists of rows come in multiples of this, which every `side` and `abreast` divides."""

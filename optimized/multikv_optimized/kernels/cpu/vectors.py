@@ -224,7 +224,7 @@ def multiply_add(builder: Builder, left: Value, right: Value, addend: Value) -> 
     return call_llvm(builder, "fmuladd", left, right, addend)
 
 
-class _Bfloat(ir.Type):
+class _Bfloat(ir.Type):  # type: ignore[misc]
     def _to_string(self) -> str:
         return "bfloat"
 
