@@ -108,6 +108,8 @@ EVERY_RESIZING = _rules(
     (3, _STATE),
     (1, _paged(6, 4, keep="window", span=5, draft=True)),
 )
+# Rule 4 and not rule 3, which would leave the longer bucket whole.
+EQUAL_PAGES = replace(_rules((6, _paged(2, 4)), (2, _paged(2, 4, **_WINDOW))), name="equal-pages")
 # Nine caches, the most that `optimal` pins. First fit needs a group more than the best packing.
 HARD_TO_PACK = _rules(
     *((1, _paged(dim, 1, "latent")) for dim in (2, 2, 3, 3, 5)),

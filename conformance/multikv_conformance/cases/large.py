@@ -7,10 +7,10 @@ two, so that the last tile of every loop is only partly filled.
 from multikv_conformance.cases.scenarios import Scenario
 from multikv_conformance.cases.script import Script, text
 from multikv_conformance.cases.topologies import kv, latent, published
-from multikv_contract import Admit, Batch, Fork, Free, Rollback, StateCache, StateTensor
+from multikv_contract import Admit, Batch, Cache, Fork, Free, Rollback, StateCache, StateTensor
 
 
-def _state(layer: int) -> StateCache:
+def _state(layer: int) -> Cache:
     tensors = (
         StateTensor(shape=(3, 20, 72), dtype="float32"),
         StateTensor(shape=(530, 4), dtype="bfloat16"),

@@ -42,6 +42,16 @@ def crowding(script: Script) -> None:
         script.attempt(Resume(name))
 
 
+def fading(script: Script) -> None:
+    """What a long request has left behind is evicted bit by bit. Its later blocks still hit."""
+    script.admit("a", text(5), MAX_LEN)
+    _grow(script, "a", MAX_LEN)
+    script.admit("b", text(6), 1)
+    while script.attempt(Batch((script.chunk("b", script.length("b") + _STEP),))):
+        if script.attempt(Admit("c", text(5))):
+            script.do(Free("c"))
+
+
 def near_misses(script: Script) -> None:
     """Prompts that differ from a cached one in a single token, or in how their digits divide."""
     unit = min(lcm(2, *(group.block_tokens for group in script.plan.groups)), MAX_LEN // 2)
@@ -122,6 +132,7 @@ def refusals(script: Script) -> None:
 _TIGHT = {"step_tokens": _STEP, "draft_tokens": _DRAFTS}
 LIMITS = {
     "crowding": Scenario(crowding, _TIGHT | {"prefix_caching": True}, requests=1),
+    "fading": Scenario(fading, _TIGHT | {"prefix_caching": True}, requests=2),
     "near-misses": Scenario(near_misses, _TIGHT | {"prefix_caching": True}),
     "turnover": Scenario(turnover, _TIGHT),
     "neighbours": Scenario(neighbours),

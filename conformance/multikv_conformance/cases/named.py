@@ -32,21 +32,17 @@ class Named:
 
     def trial(self, candidate: Candidate = THE_REFERENCE, judge: Judge = "exact") -> Trial:
         """The memory and the events follow from the plan that the trial will run on."""
-        options = Options(
-            policy=self.policy,
-            layout=self.layout,
-            memory_bytes=_ROOMY,
-            max_len=MAX_LEN,
-            **self.options,
-        )
+        given = {"max_len": MAX_LEN, **self.options}
+        options = Options(policy=self.policy, layout=self.layout, memory_bytes=_ROOMY, **given)
         if self.scenario is None:
             return Trial(Case(topology=self.topology, options=options), candidate, judge)
 
+        from multikv_conformance.cases.large import LARGE
         from multikv_conformance.cases.limits import LIMITS
         from multikv_conformance.cases.scenarios import SCENARIOS
         from multikv_conformance.cases.script import Script
 
-        scenario = (SCENARIOS | LIMITS)[self.scenario]
+        scenario = (SCENARIOS | LIMITS | LARGE)[self.scenario]
         options = replace(options, **scenario.options)
         case = Case(miniature=self.miniature, topology=self.topology, options=options)
         roomy = Trial(case, candidate, judge)

@@ -106,8 +106,7 @@ class Trial:
     @cached_property
     def reference_answer(self) -> Plan | PlanRefused | None:
         """None where the reference's plan is not the one right answer."""
-        is_engine = self.candidate.arguments[0] == "--exec"
-        if self.judge == "exact" and not (is_engine and is_corner(self.case)):
+        if self.judge == "exact" and not (self.candidate.is_engine and is_corner(self.case)):
             with suppress(Unsupported):
                 return plan_or_refusal(REFERENCE, self.case)
         return None
