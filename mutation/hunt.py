@@ -10,7 +10,7 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import FrameType
 from typing import Any, NoReturn
 
@@ -56,23 +56,28 @@ class Hunt:
         self._imports = {path for timed in self._timed for path, _ in timed.lines}
         gc.freeze()
 
+    def check_control(self, mutant: Mutant) -> None:
+        """An edit that changes nothing must survive every check, or the kills mean nothing."""
+        unchanged = replace(mutant, end=mutant.start, new="")
+        if case := self._first_failure(unchanged, self._timed):
+            raise RuntimeError(f"{case} fails in a fork with no mutation")
+
     def killer(self, mutant: Mutant, seconds: float) -> str | None:
         """The first check that fails, crashes or hangs, among `seconds` of those that reach it."""
         checks = list(self._likeliest_first(mutant, seconds))
-        if not checks:
-            return None
+        case = self._first_failure(mutant, checks) if checks else None
+        for place in (mutant.function, mutant.path) if case else ():
+            self._kills[place][str(case)] += 1
+        return case
+
+    def _first_failure(self, mutant: Mutant, checks: list[_Timed]) -> str | None:
         reading, writing = os.pipe()
         if (child := os.fork()) == 0:
             self._try(mutant, checks, writing)
         os.close(writing)
         with os.fdopen(reading, "rb") as progress:
             begun = len(progress.read())
-        if os.waitpid(child, 0)[1] == 0:
-            return None
-        case = checks[max(begun - 1, 0)].check.case
-        for place in (mutant.function, mutant.path):
-            self._kills[place][case] += 1
-        return case
+        return checks[max(begun - 1, 0)].check.case if os.waitpid(child, 0)[1] else None
 
     def _likeliest_first(self, mutant: Mutant, seconds: float) -> Iterator[_Timed]:
         """What killed its neighbours; then the cheapest check of each row, and of each name."""

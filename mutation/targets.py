@@ -13,13 +13,18 @@ _IN_A_STORE = ("arithmetic", "backend", "pages", "store", "tables")
 
 @dataclass(frozen=True)
 class Target:
-    """`path` is the optimized backend's. Of kernels, only masks, strides and bounds are mutated."""
+    """`path` is the optimized backend's. `cases` and `sample` are the options' defaults.
+
+    Of kernels, only masks, strides and bounds are mutated.
+    """
 
     package: str
     globs: tuple[str, ...]
     path: str | None = None
     levels: tuple[Level, ...] = LEVELS
     without: tuple[str, ...] = ("__init__",)
+    cases: tuple[str, ...] = ()
+    sample: int | None = None
 
     def files(self) -> list[str]:
         folder = ROOT / self.package / f"multikv_{self.package}"
@@ -38,6 +43,13 @@ def wanted_mutants(file: str) -> list[Mutant]:
     return [m for m in found if not m.removes_code and _ADDRESSING.search(m.change)]
 
 
+def _kernels(folder: str, names: tuple[str, ...], path: str, sample: int) -> Target:
+    """Each of these mutants takes seconds to compile or to interpret."""
+    globs = tuple(f"kernels/{folder}/{name}" for name in names)
+    cases = ("*/store/arithmetic", "far-apart", "awkward/store/mixed-published-block")
+    return Target("optimized", globs, path, ("store",), cases=cases, sample=sample)
+
+
 _KERNELS = ("attend", "rows", "select", "states")
 _STORE = ("store", "copies", "overlap")
 _CHOICE_OF_DEVICE = ("__init__", "backend", "paths")
@@ -47,10 +59,6 @@ TARGETS = {
         "optimized", ("*",), "numba", LEVELS[:3], without=(*_STORE, *_CHOICE_OF_DEVICE)
     ),
     "optimized-store": Target("optimized", _STORE, "numba", LEVELS[3:]),
-    "triton": Target(
-        "optimized", tuple(f"kernels/gpu/{name}" for name in _KERNELS), "interpreter", LEVELS[3:]
-    ),
-    "numba": Target(
-        "optimized", tuple(f"kernels/cpu/{n}" for n in (*_KERNELS, "pages")), "numba", LEVELS[3:]
-    ),
+    "triton": _kernels("gpu", _KERNELS, "interpreter", sample=150),
+    "numba": _kernels("cpu", (*_KERNELS, "pages"), "numba", sample=60),
 }

@@ -1,13 +1,13 @@
 """Invariant 4: two pages overlap only if they have the same block id in two groups of one pool."""
 
-from typing import cast
+from typing import TypeAlias, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
 from multikv_contract import IncompatiblePages, Plan
 
-Ints = NDArray[np.int64]
+Ints: TypeAlias = NDArray[np.int64]
 _BLOCKS_AT_ONCE = 1 << 18
 
 

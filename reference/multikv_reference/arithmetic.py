@@ -20,7 +20,7 @@ def pooled_row(rows: Tensor, pooling: Pooling) -> Tensor:
         used = slice(None)
         if pooling.overlap:
             in_run_before = number < len(rows) - pooling.ratio
-            used = slice(0, channels // 2) if in_run_before else slice(channels // 2, None)
+            used = slice(channels // 2) if in_run_before else slice(channels // 2, None)
         values.append(row[:channels][used])
         gates.append((row[channels : 2 * channels] + pooling.bias[number % pooling.ratio])[used])
     return (torch.stack(values) * torch.stack(gates).softmax(dim=0)).sum(dim=0)

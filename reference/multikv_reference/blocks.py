@@ -1,10 +1,11 @@
 """One pool's blocks: which are free, which are filed, and which is taken next."""
 
 from dataclasses import dataclass, field
+from typing import TypeAlias
 
 from multikv_contract import PoolFull
 
-Key = tuple[int, tuple[int, ...]]  # a group, and a prefix of tokens
+Key: TypeAlias = tuple[int, tuple[int, ...]]  # a group, and a prefix of tokens
 
 
 @dataclass

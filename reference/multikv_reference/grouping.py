@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Literal
+from typing import Literal, TypeAlias
 
 from multikv_contract import Cache, IncompatiblePages, LatentCache, Options, StateCache
 from multikv_reference.sizes import (
@@ -15,7 +15,7 @@ from multikv_reference.sizes import (
     round_up,
 )
 
-Groups = list[list[Cache]]
+Groups: TypeAlias = list[list[Cache]]
 Rule = Literal["single", "promoted", "packed", "uniform"]
 
 
