@@ -166,6 +166,18 @@ def faults(session: nox.Session) -> None:
 
 
 @nox.session
+def pretrained(session: nox.Session) -> None:
+    """Generate with a small real model on the optimized store. Needs the model hub."""
+    python(session, "tests/cache/pretrained.py")
+
+
+@nox.session
+def fuzz(session: nox.Session) -> None:
+    """Fuzz the readers and both ends of the protocol, or `-- READER --seconds N`."""
+    python(session, "-m", "fuzz", *session.posargs)
+
+
+@nox.session
 def install(session: nox.Session) -> None:
     """Install the wheel, then the last commit by its git URL, and run `multikv check` on each."""
     with tempfile.TemporaryDirectory() as folder:
@@ -194,7 +206,5 @@ def check_installed(session: nox.Session, source: str) -> None:
 
 @nox.session
 def mutation(session: nox.Session) -> None:
-    """Mutate the backends' host code, or `-- TARGET`, and judge each mutant by the suite."""
-    targets = [["reference"], ["optimized"], ["optimized-store"]]
-    for arguments in [session.posargs] if session.posargs else targets:
-        python(session, "-m", "mutation", *arguments)
+    """Mutate both backends, or `-- TARGET`, and judge each mutant by the suite."""
+    python(session, "-m", "mutation", *session.posargs)
