@@ -21,7 +21,7 @@ from benchmarks.scene import (
     require_close,
 )
 from benchmarks.shares import Profile, profile
-from benchmarks.timing import Disagreement, Line, Peer, Target, Work, race
+from benchmarks.timing import Disagreement, Line, Peer, Target, race
 from multikv_contract import Backend, Dtype, Pooling, Reading
 
 _BOTH: tuple[Dtype, ...] = ("float32", "bfloat16")
@@ -90,18 +90,17 @@ def decode_lines(
         distinct = _RESIDENT_BYTES // (model.block_tokens * model.width * dtype.itemsize)
         resident = Scene(backend, model.cache(name), requests, length, distinct)
         resident.begin(length - 1, length)
-        floors = {read.name: read.run, "arithmetic": _arithmetic(queries, length)}
-        yield profile(lines, ours, partial(ours, resident), floors)
+        yield profile(lines, ours, partial(ours, resident), read, _arithmetic(queries, length))
 
 
-def _arithmetic(queries: torch.Tensor, length: int) -> Work:
-    """The multiply-adds of both products. A pair of bfloat16 is one, if the CPU takes pairs."""
-    from benchmarks.peak import multiply_adds
+def _arithmetic(queries: torch.Tensor, length: int) -> float:
+    """The least time of both products' multiply-adds. Where the CPU takes pairs, a pair is one."""
+    from benchmarks.peak import multiply_add_seconds
     from multikv_optimized.kernels.cpu.vectors import PAIRS
 
     values = queries.numel() * length
     scores = values // 2 if PAIRS and queries.dtype == torch.bfloat16 else values
-    return multiply_adds(scores + values)
+    return (scores + values) * multiply_add_seconds()
 
 
 def rows(backend: Backend) -> Iterator[Line]:

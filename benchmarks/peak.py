@@ -1,14 +1,15 @@
-"""The least time that a number of float32 multiply-adds can take on this CPU."""
+"""The least time that a float32 multiply-add can take on this CPU."""
 
+from functools import cache
 from typing import Any, NamedTuple
 
 import torch
 
-from benchmarks.timing import Work
+from benchmarks.timing import wall_time
 from multikv_optimized.kernels.cpu.native import inline, kernel
 from multikv_optimized.kernels.cpu.vectors import LANES, Floats, add, load, multiply_add, store
 
-_CHAINS = 12
+_CHAINS, _TURNS = 12, 1 << 22
 
 
 class _Peak(NamedTuple):
@@ -42,13 +43,10 @@ def _peak(record: Any, worker: int, workers: int) -> None:
     store(numbers, (2 + worker) * 2 * LANES, total)
 
 
-def multiply_adds(count: int) -> Work:
-    """Independent sums that never leave the registers, on all of torch's threads."""
+@cache
+def multiply_add_seconds() -> float:
+    """The time of one, among sums that never leave the registers, on all of torch's threads."""
     threads = torch.get_num_threads()
     numbers = torch.ones((2 + threads) * 2 * LANES)
-
-    def work() -> None:
-        _peak(threads, count // (_CHAINS * LANES), numbers.data_ptr())
-
-    work()
-    return work
+    times = (wall_time(lambda: _peak(threads, _TURNS, numbers.data_ptr())) for _ in range(50))
+    return min(times) / (_TURNS * _CHAINS * LANES)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cache
 from unittest.mock import patch
 
-from benchmarks.timing import Line, Work, rounds_of
+from benchmarks.timing import Line, Peer, Work, rounds_of
 
 HEADINGS = ("Work", "Scores", "Values", "The rest", "Memory", "Floor", "Floor's ratios")
 
@@ -46,11 +46,13 @@ def _without(work: Work, *routines: str) -> Work:
     return run
 
 
-def profile(lines: Sequence[Line], ours: Work, resident: Work, floors: dict[str, Work]) -> Profile:
+def profile(
+    lines: Sequence[Line], ours: Work, resident: Work, read: Peer, arithmetic: float
+) -> Profile:
     """`resident` is the same work on so few blocks that they stay in the processor's cache."""
     lighter = _without(resident), _without(resident, "mixer"), _without(resident, "mixer", "scorer")
-    rounds = rounds_of([ours, *lighter, *floors.values()], least=3)
-    whole, computing, scoring, rest, *least = map(min, zip(*rounds, strict=True))
+    rounds = rounds_of([ours, *lighter, read.run], least=3)
+    whole, computing, scoring, rest, reading = map(min, zip(*rounds, strict=True))
     parts = scoring - rest, computing - scoring, rest, whole - computing
-    seconds, floor = max(zip(least, floors, strict=True))
+    seconds, floor = max((reading, read.name), (arithmetic, "arithmetic"))
     return Profile(lines, [part / whole for part in parts], floor, seconds / whole)

@@ -5,7 +5,7 @@ A tile is read head by head from scattered blocks, which is no order that a CPU 
 on, so that memory is busy for as long as the arithmetic is.
 
 A turn moves on by less than a line, so each line is asked for several times. That is deliberate:
-with one request for each line, a decode that is bound by memory runs about a fifth slower.
+with one request for each line, a decode that is bound by memory is measurably slower.
 """
 
 # numba's type stubs are incomplete.
