@@ -20,10 +20,21 @@ from multikv_optimized.kernels.gpu.runtime import Launch, intercepted
 
 Blocks = Iterable[tuple[Page, Iterable[int]]]
 _SEVERAL = -1
+_MOST_DENSE = 2**26
 
 
 class KernelFault(Exception):
     """Raised before the faulty access is made."""
+
+
+class _Sparse(dict[int, int]):
+    """Stands in for an array of zeros, where a tensor is too large to have one beside it."""
+
+    def __getitem__(self, places: Any) -> Any:
+        return np.array([self.get(place, 0) for place in places.tolist()])
+
+    def __setitem__(self, places: Any, programs: Any) -> None:
+        self.update(zip(places.tolist(), np.broadcast_to(programs, places.shape), strict=True))
 
 
 @dataclass
@@ -33,8 +44,8 @@ class _Argument:
     name: str
     start: int
     end: int
-    writers: Array | None
-    readers: Array | None
+    writers: Array | _Sparse | None
+    readers: Array | _Sparse | None
 
 
 class Checker:
@@ -58,10 +69,10 @@ class Checker:
 
     @contextmanager
     def watching(self) -> Iterator["Checker"]:
-        with intercepted(self._run):
+        with intercepted(self.run):
             yield self
 
-    def _run(self, launch: Launch) -> None:
+    def run(self, launch: Launch) -> None:
         self._kernel = launch.kernel.name
         self._arguments = [
             _argument(name, value, name in launch.kernel.writes)
@@ -150,7 +161,10 @@ class Checker:
 
 
 def _argument(name: str, tensor: Tensor, written: bool) -> _Argument:
-    writers, readers = (np.zeros(tensor.numel(), np.int32) if written else None for _ in range(2))
+    def marks() -> Array | _Sparse:
+        return np.zeros(tensor.numel(), np.int32) if tensor.numel() <= _MOST_DENSE else _Sparse()
+
+    writers, readers = (marks(), marks()) if written else (None, None)
     return _Argument(name, tensor.data_ptr(), tensor.data_ptr() + tensor.nbytes, writers, readers)
 
 

@@ -25,7 +25,14 @@ class Launch(NamedTuple):
             self.kernel.function[self.grid](**self.arguments)
 
 
-_handlers: list[Callable[[Launch], None]] = [Launch.run]
+def _checked(launch: Launch) -> None:
+    from multikv_optimized.kernels.gpu.checker import Checker
+
+    Checker().run(launch)
+
+
+# An access out of bounds may give right results in the interpreter, and stop a GPU.
+_handlers: list[Callable[[Launch], None]] = [_checked if INTERPRETED else Launch.run]
 
 
 @contextmanager
