@@ -94,7 +94,7 @@ class Store(Protocol):
     def select(
         self, keys: PagedSlot | Pooled, queries: "Tensor", weights: "Tensor", k: int
     ) -> Selection:
-        """Picks each token's k best visible rows; the lower row wins a tie.
+        """Picks each token's k best visible rows, k being 1 or more; the lower row wins a tie.
 
         queries [tokens, heads, n], weights [tokens, heads]. A key is the first n numbers of a row,
         and its score is the sum over heads of weight * max(query . key, 0).
@@ -108,7 +108,7 @@ class Store(Protocol):
         sinks: "Tensor | None" = None,
         value_dim: int | None = None,
     ) -> "Tensor":
-        """One softmax over the rows of all the readings: [tokens, query heads, value_dim].
+        """One softmax over the rows of one reading or more: [tokens, query heads, value_dim].
 
         queries [tokens, query heads, key_dim]. Consecutive query heads share a head of the cache.
         A latent's row is its key, and its first `value_dim` numbers (all, by default) are its

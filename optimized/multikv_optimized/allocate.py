@@ -82,9 +82,8 @@ class TableAllocator:
         requests = self._check_batch(chunks)
         starts = [len(request.tokens) for request in requests]
         ends = [start + len(chunk.tokens) for start, chunk in zip(starts, chunks, strict=True)]
-        drafts = np.array([chunk.drafts for chunk in chunks], np.int64)
-        end_array = np.array(ends, np.int64)
-        spans = Spans(np.array(starts, np.int64), end_array - drafts, end_array)
+        drafts, end_array = np.array([chunk.drafts for chunk in chunks]), np.array(ends)
+        spans = Spans(np.array(starts), end_array - drafts, end_array)
         forked = np.array([request.forked for request in requests])
         by_request: list[Row] = []
         for request in requests:

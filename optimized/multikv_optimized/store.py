@@ -132,14 +132,11 @@ class PoolStore:
         value_dim: int | None = None,
     ) -> Tensor:
         caches = [self._readable(reading.slot) for reading in readings]
-        dtype = queries.dtype if queries.dtype.is_floating_point else torch.float32
-        queries = self._given("queries", queries, (self._batch.tokens, None, None), dtype)
+        queries = self._given("queries", queries, (self._batch.tokens, None, None), queries.dtype)
         tokens, heads, key_dim = queries.shape
-        dims = {cache.value_dim or value_dim or key_dim for cache in caches} or {
-            value_dim or key_dim
-        }
-        if len(dims) > 1:
-            raise BadInput(f"have values of different widths: {sorted(dims)}", "readings")
+        dims = {cache.value_dim or value_dim or key_dim for cache in caches}
+        if len(dims) != 1:
+            raise BadInput(f"must have values of one width, not {sorted(dims)}", "readings")
         for cache in caches:
             if key_dim != cache.key_dim or heads % cache.heads:
                 wanted = f"[tokens, a multiple of {cache.heads}, {cache.key_dim}]"
@@ -151,11 +148,9 @@ class PoolStore:
             sinks = self._given("sinks", sinks, (heads,))
         selections = [self._selection(reading.selection) for reading in readings]
         out = self._empty(tokens, heads, dims.pop())
-        if not caches or not out.numel():
-            return out.zero_()
-        self._kernels.attend(
-            queries, list(zip(caches, selections, strict=True)), float(scale), sinks, out
-        )
+        if out.numel():
+            read = list(zip(caches, selections, strict=True))
+            self._kernels.attend(queries, read, float(scale), sinks, out)
         return out
 
     def taps(self, slot: RecurrentSlot, tensor: int, values: Tensor) -> Tensor:

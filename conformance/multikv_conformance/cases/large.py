@@ -1,7 +1,7 @@
 """Cases that are large in one way each, as real models are and the miniatures never can be.
 
 They outgrow a kernel's tiles, a narrow integer or an array of fixed length. No width is a power of
-two, so that the last tile of every loop is only partly filled.
+two, so that a last tile is only partly filled; one is a whole number of vectors, as kernels like.
 """
 
 from multikv_conformance.cases.scenarios import Scenario
@@ -36,7 +36,7 @@ LONG = published(
             "attn",
             1,
             heads=1,
-            key_dim=40,
+            key_dim=96,
             dtype="bfloat16",
             keep="window",
             span=530,

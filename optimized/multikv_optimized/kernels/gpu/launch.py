@@ -162,7 +162,7 @@ class TritonKernels:
         sinks: Tensor | None,
         out: Tensor,
     ) -> None:
-        if queries.itemsize != 2:
+        if queries.dtype not in (torch.bfloat16, torch.float16):
             queries = queries.float()
         tokens, heads, value_dim = out.shape
         launches = [self._attention(queries, *reading, value_dim) for reading in readings]
