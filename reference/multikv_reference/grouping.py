@@ -66,7 +66,7 @@ def packed(caches: Sequence[Cache]) -> Groups:
     """Pages of any size side by side, each bucket cut into parts of about one width."""
     groups = []
     for bucket, parts in zip(buckets(caches), part_counts(caches), strict=True):
-        groups += [bucket] if parts == 1 else [part(bucket, i, parts) for i in range(parts)]
+        groups += [bucket] if parts == 1 else dealt(bucket, parts)
     return [group for group in groups if group]
 
 
@@ -84,7 +84,7 @@ def part_counts(caches: Sequence[Cache]) -> list[int]:
     target = 0
     for bucket in buckets(caches):
         parts = len(bucket) if is_flexible(bucket) else parts_by_depth(bucket)
-        target = max(target, sum(page_bytes(cache) for cache in part(bucket, 0, parts)))
+        target = max(target, sum(page_bytes(cache) for cache in dealt(bucket, parts)[0]))
 
     counts = []
     for bucket in buckets(caches):
@@ -115,11 +115,11 @@ def packing_depth(all_buckets: Groups) -> int | None:
     return min(largest_first, key=lambda depth: sum(round_up(n, depth) for n in lengths))
 
 
-def part(bucket: list[Cache], first: int, parts: int) -> list[Cache]:
-    """With the columns side by side: lines first, first + parts, ..., each read across."""
+def dealt(bucket: list[Cache], parts: int) -> Groups:
+    """With the columns side by side, each line is read across and goes to the next part in turn."""
     columns = classes(bucket, page_bytes)
-    lines = range(first, len(bucket), parts)
-    return [column[line] for line in lines for column in columns if line < len(column)]
+    lines = [[column[i] for column in columns if i < len(column)] for i in range(len(bucket))]
+    return [[cache for line in lines[i::parts] for cache in line] for i in range(parts)]
 
 
 def uniform(caches: Sequence[Cache]) -> Groups:
