@@ -1,6 +1,5 @@
 """`multikv check`."""
 
-import os
 import re
 import sys
 from dataclasses import replace
@@ -76,7 +75,6 @@ def check(
     html: Path | None,
 ) -> None:
     """Run the conformance suite on a backend."""
-    os.environ.setdefault("OMP_NUM_THREADS", "1")  # torch's threads only slow tensors this small
     if backends and command is not None:
         raise click.UsageError("Give --backend or --exec, not both.")
     own = ModelFile.read(model) if model else None
@@ -105,7 +103,7 @@ def check(
         )
     run = replace(run, notes=[*notes, *run.notes])
     if own:
-        run = own.annotate(run, settings)
+        run = own.annotate(run)
     click.echo(suite_report(run))
     for path, report in ((junit, junit_xml), (markdown, markdown_text), (html, suite_page)):
         if path is not None:

@@ -38,22 +38,17 @@ class ModelFile:
             raise error.in_file(str(self.file)) from None
         return replace(settings, model=self.config)
 
-    def annotate(self, run: Run, settings: Settings) -> Run:
+    def annotate(self, run: Run) -> Run:
         model, notes = own_model(self.config), list(run.notes)
         if model is None:
             notes.append("this family has miniatures of its own, which stand in for the config")
         elif model.stepwise:
             notes.append("transformers continues this model rightly only one token at a time")
-        results = [self._replayable(result, settings) for result in run.results]
+        results = [self._replayable(result) for result in run.results]
         return replace(run, results=results, notes=notes)
 
-    def _replayable(self, result: Result, settings: Settings) -> Result:
+    def _replayable(self, result: Result) -> Result:
         """A golden file replays a failure alone, but the name of a check needs its model."""
         if not result.again or result.reproducer is not None:
             return result
-        words = shlex.split(result.again)
-        if settings.thorough and "--thorough" not in words:
-            words.append("--thorough")
-        if settings.judge != "exact" and "--judge" not in words:
-            words += ["--judge", settings.judge]
-        return replace(result, again=shlex.join([*words, "--model", str(self.file)]))
+        return replace(result, again=f"{result.again} {shlex.join(['--model', str(self.file)])}")

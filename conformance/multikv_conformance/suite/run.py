@@ -157,6 +157,8 @@ def _with_reproducers(results: list[Result], settings: Settings, folder: Path) -
             reported.append(result.backend)
             if result.reproducer is None:
                 options = ["--case", result.case, "--seed", str(settings.seed)]
+                options += ["--thorough"] if settings.thorough else []
+                options += ["--judge", settings.judge] if settings.judge != "exact" else []
                 result = replace(
                     result, again=shlex.join(["multikv", "check", *result.arguments, *options])
                 )
