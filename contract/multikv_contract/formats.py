@@ -19,7 +19,7 @@ from multikv_contract.fields import FORMAT_VERSION
 from multikv_contract.json_text import parse_json, read_json, read_text
 from multikv_contract.topology import KvCache, Topology
 
-__all__ = ["from_json", "json_schema", "read_cases", "read_topology", "to_json"]
+__all__ = ["from_json", "read_cases", "read_topology", "to_json"]
 
 T = TypeVar("T")
 _TAGS = ("multikv", "name", "layer", "kind", "op")

@@ -1,5 +1,5 @@
 """The miniatures' forward pass. The token mixers are ours; the rest is transformers'."""
 
-from multikv_models.forward.model import MiniatureModel, load_model
+from multikv_models.forward.model import load_model
 
-__all__ = ["MiniatureModel", "load_model"]
+__all__ = ["load_model"]

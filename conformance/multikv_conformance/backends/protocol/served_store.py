@@ -30,7 +30,7 @@ from multikv_contract.limits import MAX_TABLE_CELLS
 from multikv_models.miniatures import MINIATURES
 
 if TYPE_CHECKING:
-    from multikv_models.forward import MiniatureModel
+    from multikv_models.forward.model import MiniatureModel
 
 
 class _Pool(NamedTuple):
@@ -155,7 +155,7 @@ def _mapped_pool(path: Field) -> Tensor:
 
 @cache
 def _exported_model(name: str, folder: Path, device: str) -> "MiniatureModel":
-    from multikv_models.forward import MiniatureModel
+    from multikv_models.forward.model import MiniatureModel
 
     model, weights = (
         MiniatureModel(MINIATURES[name]),
