@@ -6,6 +6,14 @@ import pytest
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # torch's threads only slow tensors this small
 
 
+def pytest_configure():
+    """Before any test module is collected, for transformers imports triton."""
+    import torch
+
+    if not torch.cuda.is_available():
+        os.environ["TRITON_INTERPRET"] = "1"
+
+
 @pytest.fixture
 def multikv(tmp_path, monkeypatch):
     """Runs the command in this process, in an empty folder. It must never end in a traceback."""

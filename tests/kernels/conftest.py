@@ -1,16 +1,12 @@
-import os
-
 import pytest
 import torch
 
 from multikv_optimized import OptimizedBackend, available_paths
 
-if not torch.cuda.is_available():
-    os.environ["TRITON_INTERPRET"] = "1"
-
 
 def _backend(path):
     if reason := available_paths()[path]:
+        assert "TRITON_INTERPRET" not in reason  # the tests' own mistake, not the machine's lack
         pytest.skip(reason)
     torch.manual_seed(0)
     return OptimizedBackend(path)
