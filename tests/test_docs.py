@@ -2,22 +2,37 @@
 
 import re
 import shlex
+import subprocess
+import sys
+from doctest import ELLIPSIS, OutputChecker
 from pathlib import Path
 
 import pytest
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-SHOWN = re.compile(r"```console\n\$ multikv ((?:plan|diff) .*)\n((?:(?!```).*\n)*)```")
 
 
-@pytest.mark.parametrize(
-    ("command", "output"),
-    [pytest.param(*s, id=s[0]) for page in PAGES for s in SHOWN.findall(page.read_text("utf-8"))],
-)
+def shown(commands):
+    block = re.compile(rf"```console\n\$ multikv ((?:{commands}) .*)\n((?:(?!```).*\n)*)```")
+    found = [pair for page in PAGES for pair in block.findall(page.read_text("utf-8"))]
+    assert found
+    return [pytest.param(command, output, id=command) for command, output in found]
+
+
+@pytest.mark.parametrize(("command", "output"), shown("plan|diff"))
 def test_a_shown_command(multikv, monkeypatch, command, output):
     monkeypatch.chdir(ROOT)
     assert multikv(*shlex.split(command)).output == output
+
+
+@pytest.mark.parametrize(("command", "output"), shown("check"))
+def test_a_shown_check(tmp_path, command, output):
+    """`...` stands for the versions and the time."""
+    arguments = [sys.executable, "-m", "multikv_cli", *shlex.split(command), "--workers", "0"]
+    run = subprocess.run(arguments, cwd=tmp_path, capture_output=True, encoding="utf-8")
+    assert run.returncode == ("FAIL" in output), run.stderr
+    assert OutputChecker().check_output(output, run.stdout, ELLIPSIS), run.stdout
 
 
 def test_links():
