@@ -51,7 +51,7 @@ def main(
         target = replace(target, levels=wanted, cases=cases or target.cases)
         files = [f for f in target.files() if any(fnmatch(f, glob) for glob in globs or ["*"])]
         found = [mutant for file in files for mutant in wanted_mutants(file)]
-        picked = set(sorted(m.id for m in found if not m.left_out)[: sample or target.sample])
+        picked = set(sorted(m.id for m in found if not m.left_out)[:sample])
         if not picked:
             continue
         if not again or not record.exists():

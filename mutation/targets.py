@@ -13,7 +13,7 @@ _IN_A_STORE = ("arithmetic", "backend", "pages", "store", "tables")
 
 @dataclass(frozen=True)
 class Target:
-    """`path` is the optimized backend's. `cases` and `sample` are the options' defaults.
+    """`path` is the optimized backend's. `cases` is the option's default.
 
     Of kernels, only masks, strides and bounds are mutated.
     """
@@ -24,7 +24,6 @@ class Target:
     levels: tuple[Level, ...] = LEVELS
     without: tuple[str, ...] = ("__init__",)
     cases: tuple[str, ...] = ()
-    sample: int | None = None
 
     def files(self) -> list[str]:
         folder = ROOT / self.package / f"multikv_{self.package}"
@@ -43,11 +42,11 @@ def wanted_mutants(file: str) -> list[Mutant]:
     return [m for m in found if not m.removes_code and _ADDRESSING.search(m.change)]
 
 
-def _kernels(folder: str, names: tuple[str, ...], path: str, sample: int) -> Target:
+def _kernels(folder: str, names: tuple[str, ...], path: str) -> Target:
     """Each of these mutants takes seconds to compile or to interpret."""
     globs = tuple(f"kernels/{folder}/{name}" for name in names)
     cases = ("*/store/arithmetic", "far-apart", "awkward/store/mixed-published-block")
-    return Target("optimized", globs, path, ("store",), cases=cases, sample=sample)
+    return Target("optimized", globs, path, ("store",), cases=cases)
 
 
 _KERNELS = ("attend", "rows", "select", "states")
@@ -59,6 +58,6 @@ TARGETS = {
         "optimized", ("*",), "numba", LEVELS[:3], without=(*_STORE, *_CHOICE_OF_DEVICE)
     ),
     "optimized-store": Target("optimized", _STORE, "numba", LEVELS[3:]),
-    "triton": _kernels("gpu", _KERNELS, "interpreter", sample=150),
-    "numba": _kernels("cpu", (*_KERNELS, "pages"), "numba", sample=60),
+    "triton": _kernels("gpu", _KERNELS, "interpreter"),
+    "numba": _kernels("cpu", (*_KERNELS, "pages"), "numba"),
 }

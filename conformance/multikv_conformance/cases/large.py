@@ -12,7 +12,7 @@ from multikv_contract import Admit, Batch, Cache, Fork, Free, Rollback, StateCac
 
 def _state(layer: int) -> Cache:
     tensors = (
-        StateTensor(shape=(3, 20, 72), dtype="float32"),
+        StateTensor(shape=(3, 40, 72), dtype="float32"),
         StateTensor(shape=(530, 4), dtype="bfloat16"),
     )
     return StateCache(name=f"layers.{layer}.state", layer=layer, tensors=tensors, block_tokens=12)
@@ -26,6 +26,11 @@ WIDE = published(
         kv("attn", 3, heads=3, key_dim=10, row_bytes=32, dtype="int8", block_tokens=12),
     ],
     [latent("attn", 4, dim=72, dtype="bfloat16", keep="window", span=40, block_tokens=8)],
+)
+
+# A row of thousands of numbers. A ring, since it is read back without the cost of attention.
+BROAD = published(
+    "broad", [latent("ring", 0, dim=2100, dtype="bfloat16", keep="ring", block_tokens=8)]
 )
 
 LONG = published(

@@ -96,6 +96,9 @@ class _Run:
             long = 18 if cache.keep == "all" and max(end for _, end in self._spans) >= 36 else 2
             overlapping = Pooling(long, draw.normal(long, gates), overlap=True, again=long - 2)
             yield "overlapping pool", store.pool(slot, rows, overlapping)
+            if self._tokens <= _FEW_TOKENS:
+                shortest = Pooling(1, draw.normal(1, gates), overlap=True)
+                yield "overlapping pool of single rows", store.pool(slot, rows, shortest)
         store.write(slot, rows)
         if cache.keep != "ring" and self._tokens <= _MOST_READING:
             yield from self._attend(cache, slot)

@@ -9,7 +9,7 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from multikv_conformance.backends.candidate import Candidate
-from multikv_conformance.cases.large import LONG, WIDE
+from multikv_conformance.cases.large import BROAD, LONG, WIDE
 from multikv_conformance.cases.overlaps import MEMORY_BYTES, near_overlaps
 from multikv_conformance.cases.topologies import AWKWARD
 from multikv_conformance.golden.check import golden_trial
@@ -33,6 +33,7 @@ _GENERATED: dict[Level, tuple[int, int, int]] = {
     "allocate": (3, 16, 25),
     "store": (2, 8, 6),
 }
+_ARITHMETIC = ((AWKWARD, "short"), (BROAD, "short"), (WIDE, "long-chunks"), (LONG, "long-context"))
 _OVERLAPS = 600
 
 
@@ -150,7 +151,7 @@ def _arithmetic(candidate: Candidate) -> Iterator[Check]:
         with _without_reproducer(trial):
             check_arithmetic(trial)
 
-    for topology, scenario in ((AWKWARD, "short"), (WIDE, "long-chunks"), (LONG, "long-context")):
+    for topology, scenario in _ARITHMETIC:
         yield Check(topology.name, "store", "arithmetic", partial(run, topology, scenario))
 
 
