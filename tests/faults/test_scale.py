@@ -1,16 +1,19 @@
 """Unlisted faults that no miniature shows: a narrow integer, a fixed array, a loose name."""
 
 from dataclasses import replace
+from unittest.mock import patch
 
 import pytest
+import torch
 
 from multikv_conformance.backends.candidate import Candidate, Completed
 from multikv_conformance.judges.finding import Mismatch
 from multikv_conformance.suite.catalogue import catalogue
 from multikv_conformance.suite.settings import Settings
-from multikv_contract import FlatIndex
-from multikv_reference import ReferenceBackend
+from multikv_contract import FlatIndex, Selection
+from multikv_reference import ReferenceBackend, arithmetic
 from multikv_reference.allocate import ListAllocator
+from multikv_reference.arithmetic import row_score
 from multikv_reference.index import ScanningIndex
 from multikv_reference.plan import plan
 from multikv_reference.store import RowStore
@@ -88,6 +91,36 @@ class ClearsItsInput(RowStore):
         rows.zero_()
 
 
+class RanksInBfloat16(RowStore):
+    def select(self, keys, queries, weights, k):
+        with patch.object(arithmetic, "row_score", lambda *given: rounded(row_score(*given))):
+            return super().select(keys, queries, weights, k)
+
+
+def rounded(score):
+    return torch.tensor(score).bfloat16().item()
+
+
+class ReadsAtLeastOneRow(RowStore):
+    def attend(self, queries, readings, *arguments):
+        blank = torch.zeros(len(queries), 1, 1), torch.zeros(len(queries), 1)
+
+        def fixed(reading):
+            rows, counts = reading.selection.rows, reading.selection.counts
+            sees = self.select(reading.slot, *blank, 1).counts
+            return replace(reading, selection=Selection(rows, counts.maximum(sees)))
+
+        readings = [fixed(reading) if reading.selection else reading for reading in readings]
+        return super().attend(queries, readings, *arguments)
+
+
+class WritesOneTile(RowStore):
+    def write(self, slot, rows):
+        rows = rows.clone()
+        rows[:, 2048:] = 0
+        super().write(slot, rows)
+
+
 UNLISTED = {
     "32-bit strides": ("vast/plan", narrow_strides),
     "names by their end": ("many/index", finding_by(str.endswith)),
@@ -106,6 +139,9 @@ UNLISTED = {
     "strided rows": ("awkward/store/arithmetic", AssumesContiguous),
     "a reused result": ("awkward/store/arithmetic", KeepsOneOutput),
     "a changed argument": ("awkward/store/arithmetic", ClearsItsInput),
+    "16-bit scores": ("awkward/store/arithmetic", RanksInBfloat16),
+    "an empty selection": ("awkward/store/arithmetic", ReadsAtLeastOneRow),
+    "2,048 numbers": ("broad/store", WritesOneTile),
 }
 
 

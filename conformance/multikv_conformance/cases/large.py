@@ -1,7 +1,7 @@
 """Cases that are large in one way each, as real models are and the miniatures never can be.
 
 They outgrow a kernel's tiles, a narrow integer or an array of fixed length. No width is a power of
-two, so that a last tile is only partly filled; one is a whole number of vectors, as kernels like.
+two, so that a last tile is only partly filled; some are whole vectors, to reach the fast paths.
 """
 
 from multikv_conformance.cases.scenarios import Scenario
@@ -13,6 +13,7 @@ from multikv_contract import Admit, Batch, Cache, Fork, Free, Rollback, StateCac
 def _state(layer: int) -> Cache:
     tensors = (
         StateTensor(shape=(3, 40, 72), dtype="float32"),
+        StateTensor(shape=(1, 16, 192), dtype="float32"),
         StateTensor(shape=(530, 4), dtype="bfloat16"),
     )
     return StateCache(name=f"layers.{layer}.state", layer=layer, tensors=tensors, block_tokens=12)

@@ -80,8 +80,15 @@ class _Run:
                 difference = f"an operation at {stepped.subject} changed one of its arguments"
                 raise Mismatch(Finding("store", cache.name, difference, "A store only reads them."))
         if self._tokens <= _MOST_READING:
-            keys = Pooled(self._draw.whole(sum(end // 2 for _, end in self._spans), 20), 2)
-            yield from (("pooled keys", result) for result in _parts(self._select(keys, 20)))
+            yield from (("pooled keys", result) for result in self._pooled_keys())
+
+    def _pooled_keys(self) -> Results:
+        """Then with a large part in common: the scores are exact, and differ in their last bits."""
+        count = sum(end // 2 for _, end in self._spans)
+        yield from _parts(self._select(Pooled(self._draw.whole(count, 20), 2), 20))
+        close = torch.randint(5, (count, 32), generator=self._draw.random).float()
+        close[:, 0] = 2**17
+        yield from _parts(self._select(Pooled(self._draw.given(close), 2), 32))
 
     def _paged(self, cache: PagedCache) -> Results:
         store, slot, draw = self._store, self._dirty.index.resolve(cache.name).paged, self._draw
@@ -119,7 +126,7 @@ class _Run:
             is_padded = row_bytes(cache) > head_width(cache) * DTYPE_BYTES[cache.dtype]
             selection = self._select(slot, head_width(cache) * (1 if is_padded else heads(cache)))
             yield from _parts(selection)
-            readings[1] = Reading(slot, selection)
+            readings[1] = Reading(slot, _with_idle_tokens(selection))
         yield "attend with sinks", store.attend(queries, readings, 0.3, sinks)
 
     def _select(self, keys: PagedSlot | Pooled, width: int) -> Selection:
@@ -143,6 +150,13 @@ class _Run:
                 if tensor.dtype == "int64":  # too long for a float32
                     taps = (taps * 100).long() * 2**30 + 1
                 yield "taps", store.taps(slot, number, draw.given(taps))
+
+
+def _with_idle_tokens(selection: Selection) -> Selection:
+    """Every third token reads nothing, though it may see rows."""
+    rows, counts = selection.rows.clone(), selection.counts.clone()
+    rows[1::3], counts[1::3] = 0, 0
+    return Selection(rows, counts)
 
 
 def _parts(selection: Selection) -> Results:
