@@ -206,5 +206,5 @@ def check_installed(session: nox.Session, source: str) -> None:
 
 @nox.session
 def mutation(session: nox.Session) -> None:
-    """Mutate both backends, or `-- TARGET`, and judge each mutant by the suite."""
+    """Mutate both backends' host code, or `-- TARGET`, and judge each mutant by the suite."""
     python(session, "-m", "mutation", *session.posargs)

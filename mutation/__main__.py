@@ -14,7 +14,7 @@ from mutation import report
 from mutation.mutants import ROOT
 from mutation.record import hunt_into, read_kills
 from mutation.survivors import explanations
-from mutation.targets import TARGETS, wanted_mutants
+from mutation.targets import HOST_TARGETS, TARGETS, wanted_mutants
 
 
 @click.command()
@@ -40,12 +40,12 @@ def main(
     write: bool,
     log: Path,
 ) -> None:
-    """Mutate each TARGET, or all, and list the mutants that the conformance suite does not kill."""
+    """Mutate each TARGET, or the host code, and list what the conformance suite does not kill."""
     # Threads do not survive a fork.
     os.environ |= {"OMP_NUM_THREADS": "1", "NUMBA_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
     log.mkdir(parents=True, exist_ok=True)
     tallies = []
-    for name in names or TARGETS:
+    for name in names or HOST_TARGETS:
         target, record = TARGETS[name], log / f"{name}.jsonl"
         wanted = tuple(level for level in target.levels if level in (levels or LEVELS))
         target = replace(target, levels=wanted, cases=cases or target.cases)

@@ -45,7 +45,7 @@ def wanted_mutants(file: str) -> list[Mutant]:
 def _kernels(folder: str, names: tuple[str, ...], path: str) -> Target:
     """Each of these mutants takes seconds to compile or to interpret."""
     globs = tuple(f"kernels/{folder}/{name}" for name in names)
-    cases = ("*/store/arithmetic", "far-apart", "awkward/store/mixed-published-block")
+    cases = ("*/store/arithmetic", "far-apart", "promoted", "awkward/store/mixed-published-block")
     return Target("optimized", globs, path, ("store",), cases=cases)
 
 
@@ -61,3 +61,4 @@ TARGETS = {
     "triton": _kernels("gpu", _KERNELS, "interpreter"),
     "numba": _kernels("cpu", (*_KERNELS, "pages"), "numba"),
 }
+HOST_TARGETS = ("reference", "optimized", "optimized-store")

@@ -1,7 +1,7 @@
 """Cases that are large in one way each, as real models are and the miniatures never can be.
 
-They outgrow a kernel's tiles, a narrow integer or an array of fixed length. No width is a power of
-two, so that a last tile is only partly filled; some are whole vectors, to reach the fast paths.
+They outgrow a kernel's tiles, a narrow integer or an array of fixed length. Most widths leave a
+last tile partly filled; some are whole vectors, to reach the fast paths.
 """
 
 from multikv_conformance.cases.scenarios import Scenario
@@ -13,7 +13,7 @@ from multikv_contract import Admit, Batch, Cache, Fork, Free, Rollback, StateCac
 def _state(layer: int) -> Cache:
     tensors = (
         StateTensor(shape=(3, 40, 72), dtype="float32"),
-        StateTensor(shape=(1, 16, 192), dtype="float32"),
+        StateTensor(shape=(3, 6, 128), dtype="float32"),
         StateTensor(shape=(530, 4), dtype="bfloat16"),
     )
     return StateCache(name=f"layers.{layer}.state", layer=layer, tensors=tensors, block_tokens=12)
@@ -89,6 +89,12 @@ def long_chunks(script: Script) -> None:
     script.reach(a=53, b=20)
     script.admit("c", text(1, 53), 50)
     script.reach(c=50)
+    # At the edges: states of one token, a snapshot that ends a tile, a chunk one short of a tile.
+    script.admit("d", text(5, 53), 50)
+    script.admit("e", text(6), 16)
+    script.reach(d=1)
+    script.reach(d=16, e=1)
+    script.reach(d=50, e=16, b=21)
 
 
 def long_context(script: Script) -> None:

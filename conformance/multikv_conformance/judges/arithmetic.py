@@ -98,7 +98,7 @@ class _Run:
         rows = numbers(count, width, narrow=getattr(torch, cache.dtype))
         if cache.keep in ("all", "ring"):
             gates = width // 4 * 2
-            yield "mean pool", store.pool(slot, rows, Pooling(3))
+            yield "mean pool", store.pool(slot, rows, Pooling(2 + self._steps % 2))
             yield "gated pool", store.pool(slot, rows, Pooling(2, draw.normal(2, gates)))
             long = 18 if cache.keep == "all" and max(end for _, end in self._spans) >= 36 else 2
             overlapping = Pooling(long, draw.normal(long, gates), overlap=True, again=long - 2)

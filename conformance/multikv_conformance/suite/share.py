@@ -38,7 +38,7 @@ _LIFE_CYCLE = ("chunked-prefill", "prefix-hit", "preemption")
 
 def named_cases(candidate: Candidate, thorough: bool, level: Level) -> Iterator[Named]:
     if level in ("allocate", "store"):
-        for story in ("chunked-prefill", "neighbours")[: 1 if candidate.slow else None]:
+        for story in ("chunked-prefill", "neighbours"):
             yield Named(PROMOTED, "vllm", scenario=story, options={"hybrid": False})
         if "vllm" not in candidate.policies:
             yield replace(usual_packing(PROMOTED, candidate), scenario="chunked-prefill")
