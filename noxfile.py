@@ -147,6 +147,20 @@ def vllm(session: nox.Session) -> None:
 
 
 @nox.session
+def vllm_bugs(session: nox.Session) -> None:
+    """Put fixed bugs back into a copy of vLLM, or `-- NUMBER...`, and see which are caught."""
+    release, *imports = install_vllm(session)
+    python(session, "-m", "vllm_bugs", str(release), *session.posargs, imports=imports)
+
+
+@nox.session
+def vllm_long(session: nox.Session) -> None:
+    """Run a million steps of generated workloads through vLLM's scheduler."""
+    soak = ["multikv_conformance.runner.soak", "--backend", "vllm", "--steps", "1000000"]
+    python(session, "-m", *soak, *session.posargs, imports=install_vllm(session))
+
+
+@nox.session
 def bench(session: nox.Session) -> None:
     """Run the benchmarks; vLLM is among them once `nox -s vllm` has installed it."""
     imports = install_vllm(session) if (VLLM_FOLDER / "release" / "installed").exists() else []
@@ -156,7 +170,7 @@ def bench(session: nox.Session) -> None:
 @nox.session
 def long(session: nox.Session) -> None:
     """Run a million generated events through both allocators."""
-    python(session, "-m", "multikv_conformance.cases.soak", *session.posargs)
+    python(session, "-m", "multikv_conformance.runner.soak", *session.posargs)
 
 
 @nox.session

@@ -20,7 +20,7 @@ from multikv_conformance.backends.protocol import connection
 from multikv_conformance.backends.protocol.failure import ProtocolError
 from multikv_conformance.backends.protocol.server import Server
 from multikv_conformance.golden.check import golden_trial
-from multikv_conformance.judges.finding import Mismatch
+from multikv_conformance.verdict.finding import Mismatch
 from multikv_contract import Case, Level, MultikvError, Unsupported
 from multikv_contract.formats import from_json
 

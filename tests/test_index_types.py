@@ -8,7 +8,7 @@ import mypy.api
 import pytest
 import torch
 
-from multikv_conformance.cases.named import Named
+from multikv_conformance.runner.named import Named
 from multikv_contract import Chunk, FlatIndex, Group, PagedSlot, Reading, WrongIndexType
 from multikv_models.miniatures import MINIATURES
 from multikv_optimized import OptimizedBackend

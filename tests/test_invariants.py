@@ -5,9 +5,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from multikv_conformance.judges.finding import Mismatch
 from multikv_conformance.judges.invariants import check_plan
 from multikv_conformance.judges.overlap import first_overlap
+from multikv_conformance.verdict.finding import Mismatch
 from multikv_contract import Group, IncompatiblePages, Options, Page, Plan, Topology
 from multikv_contract.formats import from_json, to_json
 from multikv_optimized import OptimizedBackend

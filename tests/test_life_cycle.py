@@ -5,8 +5,8 @@ from collections import Counter
 import pytest
 
 from multikv_conformance.cases.features import FEATURES
-from multikv_conformance.cases.soak import one_round
-from multikv_conformance.judges.driver import Driver, perform
+from multikv_conformance.runner.soak import one_round
+from multikv_conformance.trace.driver import Driver, perform
 from multikv_contract import (
     Admit,
     BadEvent,

@@ -7,10 +7,10 @@ import pytest
 import torch
 
 from multikv_conformance.cases.features import FeatureCount
-from multikv_conformance.cases.named import Named
 from multikv_conformance.cases.scenarios import SCENARIOS
-from multikv_conformance.judges.driver import Driver
-from multikv_conformance.judges.replay import stepped_sequences
+from multikv_conformance.runner.named import Named
+from multikv_conformance.runner.replay import stepped_sequences
+from multikv_conformance.trace.driver import Driver
 from multikv_models.forward import load_model
 from multikv_models.miniatures import MINIATURES, TOP_ROWS
 from multikv_reference.allocate import ListAllocator

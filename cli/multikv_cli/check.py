@@ -12,12 +12,12 @@ from rich.progress import MofNCompleteColumn, Progress, TimeElapsedColumn
 from multikv_cli.inputs import FILE
 from multikv_cli.model import ModelFile
 from multikv_conformance.backends.loading import with_every_path
-from multikv_conformance.golden.files import write_atomically
-from multikv_conformance.judges.trial import Judge
+from multikv_conformance.files import write_atomically
 from multikv_conformance.reports.junit import junit as junit_xml
 from multikv_conformance.reports.markdown import markdown as markdown_text
 from multikv_conformance.reports.pages import suite_page
 from multikv_conformance.reports.terminal import suite_report
+from multikv_conformance.runner.trial import Judge
 from multikv_conformance.suite.known import read_known_failures
 from multikv_conformance.suite.run import run_suite
 from multikv_conformance.suite.settings import Settings
@@ -53,6 +53,7 @@ def _shard(_context: click.Context, _option: click.Parameter, value: str) -> tup
 @click.option(
     "--failures", type=FILE, default="failures", show_default=True, help="Folder for reproducers."
 )
+@click.option("--traces", type=FILE, help="Folder in which to keep each check's traces.")
 @click.option("--junit", type=FILE, help="Write JUnit XML.")
 @click.option("--markdown", type=FILE, help="Write Markdown, for a pull request.")
 @click.option("--html", type=FILE, help="Write a self-contained page.")
@@ -70,6 +71,7 @@ def check(
     remote: tuple[str, ...],
     shard: tuple[int, int],
     failures: Path,
+    traces: Path | None,
     junit: Path | None,
     markdown: Path | None,
     html: Path | None,
@@ -87,6 +89,8 @@ def check(
     settings = Settings(
         tuple(selected), levels or LEVELS, judge, seed, thorough, cases, shard, listed
     )
+    if traces is not None:
+        settings = replace(settings, traces=str(traces.absolute()))
     if own:
         settings = own.prepare(settings)
 

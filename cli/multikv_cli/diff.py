@@ -6,12 +6,12 @@ from typing import Any
 
 import click
 
+from multikv_cli.explain.comparison import Side, comparison_table, side_changes
 from multikv_cli.inputs import FILE, POLICY, plan_options, read_input
 from multikv_conformance.backends.candidate import Candidate
 from multikv_conformance.backends.loading import load_candidate
-from multikv_conformance.judges.trial import Trial
-from multikv_conformance.reports.comparison import Side, comparison_table, side_changes
-from multikv_conformance.reports.text import printable
+from multikv_conformance.runner.trial import Trial
+from multikv_conformance.verdict.words import printable
 from multikv_contract import BadInput, Plan, PlanRefused, Unsupported
 from multikv_contract.formats import from_json
 

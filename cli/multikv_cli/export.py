@@ -5,7 +5,7 @@ from pathlib import Path
 import click
 
 from multikv_cli.inputs import FILE
-from multikv_conformance.reports.text import printable
+from multikv_conformance.verdict.words import printable
 from multikv_models.miniatures import MINIATURES
 
 

@@ -14,9 +14,8 @@ from multikv_cli.inputs import FILE
 from multikv_conformance.faults import FAULTS, find_fault, report
 from multikv_conformance.faults.listing import Fault
 from multikv_conformance.faults.matrix import Catch, catch
-from multikv_conformance.golden.files import write_atomically
+from multikv_conformance.files import write_atomically
 from multikv_conformance.interrupts import end_at_exit, held_interrupts
-from multikv_conformance.suite.scratch import scratch_folder
 
 
 @click.command()
@@ -48,8 +47,7 @@ def faults(
         for fault in chosen
     ]
     os.environ.setdefault("NUMBA_NUM_THREADS", "1")
-    with scratch_folder():
-        catches = _catches(chosen, arguments, seed, workers)
+    catches = _catches(chosen, arguments, seed, workers)
     parts = [report.finding(each) for each in catches if findings or each.trouble]
     click.echo("\n\n".join([*parts, report.table(catches), report.verdict(catches)]))
     if markdown is not None:

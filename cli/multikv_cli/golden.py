@@ -11,7 +11,7 @@ from multikv_conformance.backends.loading import load_candidate
 from multikv_conformance.golden.run import check_files
 from multikv_conformance.golden.update import update as update_files
 from multikv_conformance.reports.terminal import golden_report
-from multikv_conformance.reports.text import listed, printable
+from multikv_conformance.verdict.words import listed, printable
 
 
 @click.group()

@@ -9,8 +9,8 @@ from typing import Any, TypeVar
 import click
 
 from multikv_cli.quantities import Amount
-from multikv_conformance.judges.measures import check_page_sizes
-from multikv_conformance.reports.text import printable
+from multikv_conformance.measures import check_page_sizes
+from multikv_conformance.verdict.words import printable
 from multikv_contract import BadInput, Case, Options, Topology, limits
 from multikv_contract.formats import from_json
 from multikv_contract.json_text import read_json

@@ -9,11 +9,14 @@ from typing import Any
 import click
 
 from multikv_conformance.backends.protocol.failure import ProtocolError
-from multikv_conformance.reports.text import printable
+from multikv_conformance.verdict.words import printable
 from multikv_contract import BadInput, MultikvError
 
 # Each is the function of that name in the module of that name, imported only when it is run.
-_COMMANDS = ("check", "diff", "export", "faults", "golden", "plan", "schema", "serve", "topology")
+_COMMANDS = (
+    *("audit", "check", "diff", "export", "faults", "golden", "plan", "schema", "serve"),
+    "topology",
+)
 
 
 class _Commands(click.Group):

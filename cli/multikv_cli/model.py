@@ -5,9 +5,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from multikv_conformance.backends.loading import load_candidate
-from multikv_conformance.reports.results import Result, Run
 from multikv_conformance.suite.catalogue import own_model
 from multikv_conformance.suite.settings import Settings
+from multikv_conformance.verdict.results import Result, Run
 from multikv_contract import BadInput
 from multikv_models.own.config import read_model
 

@@ -7,17 +7,16 @@ from typing import Any
 
 import click
 
+from multikv_cli.explain.advice import memory_advice
+from multikv_cli.explain.figures import Explanation
+from multikv_cli.explain.plan import plan_page, plan_text
 from multikv_cli.inputs import FILE, POLICY, plan_options, read_input
+from multikv_conformance.answers import index_answer, plan_answer
 from multikv_conformance.backends.loading import load_candidate
-from multikv_conformance.golden.bounds import check_integers
-from multikv_conformance.golden.files import case_text, json_text, write_atomically
-from multikv_conformance.judges.index import index_answer
-from multikv_conformance.judges.plan import plan_answer
-from multikv_conformance.judges.trial import Trial
-from multikv_conformance.reports.advice import memory_advice
-from multikv_conformance.reports.explain import Explanation
-from multikv_conformance.reports.plan import plan_page, plan_text
-from multikv_conformance.reports.text import printable
+from multikv_conformance.bounds import check_integers
+from multikv_conformance.files import case_text, json_text, write_atomically
+from multikv_conformance.runner.trial import Trial
+from multikv_conformance.verdict.words import printable
 from multikv_contract import Case, OutOfMemory, PlanRefused
 from multikv_contract.formats import to_json
 

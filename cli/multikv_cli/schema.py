@@ -2,15 +2,16 @@
 
 import click
 
-from multikv_conformance.golden.files import json_text
+from multikv_conformance.files import json_text
+from multikv_conformance.trace.lines import RECORD
 from multikv_contract import Case, Topology
 from multikv_contract.formats import json_schema
 
-_FORMATS: dict[str, type] = {"topology": Topology, "case": Case}
+_FORMATS: dict[str, type] = {"topology": Topology, "case": Case, "trace": RECORD}
 
 
 @click.command()
 @click.argument("name", type=click.Choice(list(_FORMATS)))
 def schema(name: str) -> None:
-    """Print the JSON Schema of a format."""
+    """Print the JSON Schema of a format. That of a trace is for each of its lines."""
     click.echo(json_text(json_schema(_FORMATS[name])))

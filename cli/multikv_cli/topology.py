@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 from multikv_cli.inputs import FILE, config_options, read_input
-from multikv_conformance.golden.files import json_text
+from multikv_conformance.files import json_text
 from multikv_contract.formats import to_json
 
 

@@ -37,9 +37,12 @@ from multikv_contract.topology import (
     StateTensor,
     Topology,
 )
+from multikv_contract.workload import Ability, Abort, Media, Serving, Submit, Tick, Turn, Workload
 
 __all__ = [
     "LEVELS",
+    "Ability",
+    "Abort",
     "Admit",
     "Allocator",
     "Backend",
@@ -71,6 +74,7 @@ __all__ = [
     "Layout",
     "Level",
     "Location",
+    "Media",
     "Model",
     "MultikvError",
     "Options",
@@ -95,17 +99,22 @@ __all__ = [
     "Rollback",
     "RollbackTooFar",
     "Selection",
+    "Serving",
     "SlotMapping",
     "StateCache",
     "StateTensor",
     "Step",
     "Store",
+    "Submit",
     "Table",
+    "Tick",
     "TooLong",
     "Topology",
+    "Turn",
     "UnknownCache",
     "UnknownRequest",
     "Unsupported",
+    "Workload",
     "WrongIndexType",
     "require",
 ]

@@ -13,6 +13,7 @@ from multikv_contract.index import Payload
 from multikv_contract.limits import MAX_EVENT_TOKENS, MAX_EVENTS
 from multikv_contract.plan import GroupKeep, Options
 from multikv_contract.topology import Topology
+from multikv_contract.workload import Workload
 
 
 class ExpectedGroup(TypedDict, total=False):
@@ -103,7 +104,8 @@ class Expect(TypedDict, total=False):
 class Case(Record):
     """`source` names what gave the expected values. Without `expect`, the invariants judge.
 
-    `miniature` names the model that the forward level runs over the events.
+    `miniature` names the model that the forward level runs over the events. A `workload` stands in
+    place of events, and is judged at the allocate level.
     """
 
     multikv: Version = FORMAT_VERSION
@@ -112,6 +114,7 @@ class Case(Record):
     topology: Topology
     options: Options
     events: Annotated[tuple[Event, ...], at_most(MAX_EVENTS)] = ()
+    workload: Workload | None = None
     expect: Expect | None = None
 
     def __post_init__(self) -> None:
@@ -120,6 +123,8 @@ class Case(Record):
         if (tokens := sum(map(len, event_tokens(self.events)))) > MAX_EVENT_TOKENS:
             cause = f"hold {tokens:,} tokens, more than the limit of {MAX_EVENT_TOKENS:,}"
             raise BadInput(cause, "events")
+        if self.workload is not None:
+            self._check_workload(self.workload)
         if self.expect is None:
             return
         for field in _empty_objects(self.expect, "expect"):
@@ -138,6 +143,20 @@ class Case(Record):
         for field, name in _cache_names(self.expect):
             if name not in names:
                 raise BadInput(f"{name!r:.200} is no cache{suggestion(name, names)}", field)
+
+    def _check_workload(self, workload: Workload) -> None:
+        if self.events:
+            raise BadInput("stands in place of events, not beside them", "workload")
+        total = 0
+        for request in workload.requests:
+            last = request.answers()[-1]
+            total += (length := len(last.prompt) + len(last.output))
+            if length > self.options.max_len:
+                cause = f"{request.request!r} reaches {length} tokens, which is past max_len"
+                raise BadInput(cause, "workload.actions")
+        if total > MAX_EVENT_TOKENS:
+            cause = f"hold {total:,} tokens, more than the limit of {MAX_EVENT_TOKENS:,}"
+            raise BadInput(cause, "workload.actions")
 
 
 def event_tokens(events: Iterable[Event]) -> Iterator[tuple[int, ...]]:

@@ -61,11 +61,20 @@ def read_cases(path: str | PathLike[str]) -> dict[str, Case]:
 def from_json(kind: type[T], value: object) -> T:
     """A JSON value as one of the contract's types, or `BadInput` about its first fault."""
     if kind in (Topology, Case):
-        _check_version(value, "multikv")
+        check_version(value, "multikv")
     if kind is Case and isinstance(value, dict) and "topology" in value:
-        _check_version(value["topology"], "topology.multikv")
+        check_version(value["topology"], "topology.multikv")
+    return _validated(kind, value, strict=False)
+
+
+def from_answer(kind: type[T], value: object) -> T:
+    """As `from_json`, for what a program wrote: 4.0 and "4" are not 4, and unknown keys pass."""
+    return _validated(kind, value, strict=True)
+
+
+def _validated(kind: type[T], value: object, *, strict: bool) -> T:
     try:
-        return cast(T, _validator(cast(type, kind))(value))
+        return cast(T, _validator(cast(type, kind), strict)(value))
     except ValidationError as error:
         problems = error.errors(include_url=False)
         # A misspelt key is reported both as unknown and as missing: the first says more.
@@ -73,22 +82,29 @@ def from_json(kind: type[T], value: object) -> T:
         raise _bad_input(kind, value, (unknown or problems)[0]) from None
 
 
-def to_json(value: object) -> Any:
-    """One of the contract's values as JSON. A field at its default is left out."""
+def to_json(value: object, *, defaults: bool = False) -> Any:
+    """One of the contract's values as JSON. A field at its default is left out.
+
+    With `defaults`, only a field that has no value is.
+
+    >>> from multikv_contract import Chunk
+    >>> to_json(Chunk("a", (7, 8))), to_json(Chunk("a", (7, 8)), defaults=True)["drafts"]
+    ({'request': 'a', 'tokens': [7, 8]}, 0)
+    """
     if type(value) in _SCALARS:
         return value
     if isinstance(value, dict):
-        return {key: to_json(item) for key, item in value.items()}
+        return {key: to_json(item, defaults=defaults) for key, item in value.items()}
     if isinstance(value, (list, tuple)):
-        return [to_json(item) for item in value]
+        return [to_json(item, defaults=defaults) for item in value]
     if not dataclasses.is_dataclass(value):
         return value
     fields = {
-        name: to_json(item)
+        name: to_json(item, defaults=defaults)
         for name, default in _defaults(cast(type, type(value)))
-        if (item := getattr(value, name)) != default
+        if (item := getattr(value, name)) != (None if defaults else default)
     }
-    if isinstance(value, KvCache) and value.value_dim == value.key_dim:
+    if isinstance(value, KvCache) and value.value_dim == value.key_dim and not defaults:
         del fields["value_dim"]
     return fields
 
@@ -106,21 +122,26 @@ def json_schema(kind: type) -> dict[str, Any]:
 
 
 @cache
-def _validator(kind: type) -> Callable[[object], object]:
-    return SchemaValidator(_failing_fast(TypeAdapter(kind).core_schema)).validate_python
+def _validator(kind: type, strict: bool) -> Callable[[object], object]:
+    schema = _adjusted(TypeAdapter(kind).core_schema, strict)
+    return SchemaValidator(schema).validate_python
 
 
-def _failing_fast(schema: Any) -> Any:
+def _adjusted(schema: Any, strict: bool) -> Any:
     """The schema with collections that stop at their first fault: a million cost gigabytes."""
     if isinstance(schema, list):
-        return [_failing_fast(item) for item in schema]
+        return [_adjusted(item, strict) for item in schema]
     if not isinstance(schema, dict):
         return schema
-    inner = {key: _failing_fast(item) for key, item in schema.items()}
+    inner = {key: _adjusted(item, strict) for key, item in schema.items()}
+    if strict and schema.get("type") == "function-before" and inner["schema"]["type"] == "int":
+        return inner["schema"] | {"strict": True}
+    if strict and "extra_fields_behavior" in inner:
+        inner["extra_fields_behavior"] = "ignore"
     return inner | {"fail_fast": True} if schema.get("type") in _COLLECTIONS else inner
 
 
-def _check_version(value: object, field: str) -> None:
+def check_version(value: object, field: str) -> None:
     if not isinstance(value, dict):
         raise BadInput("must be a JSON object", field.rpartition(".")[0])
     if "multikv" not in value:

@@ -49,6 +49,8 @@ def parse_json(text: str) -> object:
         raise
     except ValueError:
         raise BadInput("holds a number with too many digits") from None
+    if text.count("[") + text.count("{") <= MAX_NESTING:
+        return value
     level: list[object] = [value]
     for _ in range(MAX_NESTING):
         level = [inner for item in level for inner in _nested_in(item)]

@@ -9,10 +9,10 @@ import torch
 from own_configs import FAMILIES, config_of, miniature_of
 
 from multikv_conformance.backends.loading import load_candidate
-from multikv_conformance.cases.named import Named
-from multikv_conformance.judges.finding import Mismatch
 from multikv_conformance.judges.forward import TOLERANCE
-from multikv_conformance.judges.own_model import judge_own_model
+from multikv_conformance.runner.named import Named
+from multikv_conformance.runner.own_model import judge_own_model
+from multikv_conformance.verdict.finding import Mismatch
 from multikv_contract import Unsupported
 from multikv_models.own.model import OwnModel
 

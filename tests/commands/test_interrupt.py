@@ -94,7 +94,7 @@ def test_ctrl_c(tmp_path, start, save, words, moment):
 
 
 def test_ctrl_c_during_a_write_waits_for_it(tmp_path, monkeypatch):
-    from multikv_conformance.golden.files import write_atomically
+    from multikv_conformance.files import write_atomically
 
     monkeypatch.setattr(os, "fsync", lambda _: os.kill(os.getpid(), signal.SIGINT))
     handler = signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -6,10 +6,10 @@ import sys
 
 import pytest
 
-from multikv_conformance.cases.named import Named
+from multikv_cli.explain.figures import Explanation
+from multikv_conformance import measures
 from multikv_conformance.cases.topologies import AWKWARD, PROMOTED
-from multikv_conformance.judges import measures
-from multikv_conformance.reports.explain import Explanation
+from multikv_conformance.runner.named import Named
 from multikv_models.miniatures import MINIATURES
 
 LLAMA = {

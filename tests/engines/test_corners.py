@@ -4,11 +4,11 @@ import pytest
 
 from multikv_conformance.backends.candidate import Candidate, Completed
 from multikv_conformance.backends.vllm.known import REPRODUCERS
-from multikv_conformance.cases.named import Named
+from multikv_conformance.cases.corners import is_corner
 from multikv_conformance.golden.check import load_cases
-from multikv_conformance.judges.corners import is_corner
-from multikv_conformance.judges.finding import Mismatch
-from multikv_conformance.judges.trial import Trial
+from multikv_conformance.runner.named import Named
+from multikv_conformance.runner.trial import Trial
+from multikv_conformance.verdict.finding import Mismatch
 from multikv_contract import Case, IncompatiblePages, Unsupported
 from multikv_models.miniatures import MINIATURES
 

@@ -7,14 +7,14 @@ from dataclasses import replace
 import pytest
 from engine_runs import GLM, GOLDEN, in_own_process, in_process, plain_engine
 
+from multikv_conformance.answers import index_answer
 from multikv_conformance.backends.candidate import REFERENCE
 from multikv_conformance.backends.loading import load_candidate
-from multikv_conformance.cases.explore import Exploration
-from multikv_conformance.cases.named import Named
 from multikv_conformance.cases.topologies import AWKWARD
-from multikv_conformance.judges.finding import Mismatch
-from multikv_conformance.judges.index import index_answer
-from multikv_conformance.judges.trial import Trial
+from multikv_conformance.runner.explore import Exploration
+from multikv_conformance.runner.named import Named
+from multikv_conformance.runner.trial import Trial
+from multikv_conformance.verdict.finding import Mismatch
 from multikv_contract.formats import to_json
 
 CASE = Named(AWKWARD).trial().case

@@ -9,9 +9,9 @@ from engine_runs import GLM, ROOT, in_own_process, in_process
 
 from multikv_conformance.backends.candidate import Candidate, Completed
 from multikv_conformance.backends.loading import load_candidate
-from multikv_conformance.cases.explore import Exploration
-from multikv_conformance.cases.named import Named
-from multikv_conformance.judges.finding import Mismatch
+from multikv_conformance.runner.explore import Exploration
+from multikv_conformance.runner.named import Named
+from multikv_conformance.verdict.finding import Mismatch
 from multikv_models.miniatures import MINIATURES
 from multikv_reference.store import RowStore
 

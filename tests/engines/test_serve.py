@@ -18,12 +18,12 @@ from multikv_conformance.backends.candidate import REFERENCE, Candidate, Complet
 from multikv_conformance.backends.loading import load_candidate
 from multikv_conformance.backends.protocol import connection
 from multikv_conformance.backends.protocol.server import Server
-from multikv_conformance.cases.explore import Exploration
-from multikv_conformance.cases.named import Named
 from multikv_conformance.cases.topologies import AWKWARD, FAR_APART
 from multikv_conformance.faults import faulty_backend
-from multikv_conformance.judges.finding import Mismatch
-from multikv_conformance.judges.replay import steps
+from multikv_conformance.runner.explore import Exploration
+from multikv_conformance.runner.named import Named
+from multikv_conformance.runner.replay import steps
+from multikv_conformance.verdict.finding import Mismatch
 from multikv_contract import LEVELS, FlatIndex
 from multikv_models.miniatures import MINIATURES
 from multikv_optimized import OptimizedBackend

@@ -7,11 +7,11 @@ import pytest
 from multikv_conformance.backends.candidate import Candidate, Completed
 from multikv_conformance.backends.loading import load_candidate
 from multikv_conformance.cases.shrink import is_small, shrink
-from multikv_conformance.judges.finding import Mismatch
 from multikv_conformance.judges.overlap import first_overlap
-from multikv_conformance.judges.trial import Trial
+from multikv_conformance.runner.trial import Trial
 from multikv_conformance.suite.catalogue import catalogue
 from multikv_conformance.suite.settings import Settings
+from multikv_conformance.verdict.finding import Mismatch
 from multikv_contract import (
     Case,
     Container,

@@ -11,7 +11,6 @@ from multikv_conformance.backends.loading import load_candidate
 from multikv_conformance.cases.shrink import is_small
 from multikv_conformance.faults import FAULTS, report
 from multikv_conformance.faults.matrix import Catch, catch
-from multikv_conformance.judges.cost import COSTLY
 from multikv_conformance.suite.settings import Settings
 from multikv_conformance.suite.worker import Worker
 from multikv_contract import BadInput
@@ -23,7 +22,7 @@ FIRST_CASES = dict(re.findall(r"^\| (F\d\d) \|.*\| (\S+/\S+/\S+) \|", PAGE, re.M
 
 def results(backend, **settings):
     worker = Worker(Settings((("--backend", backend),), **settings))
-    return [worker.run(task) for task in worker.tasks()]
+    return [worker.run(check) for check in worker.checks()]
 
 
 def untimed(page):
@@ -55,7 +54,7 @@ def test_only_the_loader_knows_of_faults():
 def test_prescribed_plans_get_no_warning(judge):
     plans = results("optimized:numba", levels=("plan",), judge=judge, cases=("*-*", "awkward"))
     assert sum(result.status == "passed" for result in plans) > 50
-    assert not [key for result in plans for key in result.counts if key.startswith(COSTLY)]
+    assert not [warning for result in plans for warning in result.notes.warnings]
 
 
 def test_costly_checks_are_skipped_once_their_level_has_failed():

@@ -7,9 +7,9 @@ import pytest
 import torch
 
 from multikv_conformance.backends.candidate import Candidate, Completed
-from multikv_conformance.judges.finding import Mismatch
 from multikv_conformance.suite.catalogue import catalogue
 from multikv_conformance.suite.settings import Settings
+from multikv_conformance.verdict.finding import Mismatch
 from multikv_contract import FlatIndex, Selection
 from multikv_reference import ReferenceBackend, arithmetic
 from multikv_reference.allocate import ListAllocator

@@ -215,7 +215,7 @@ values = strategies.recursive(
 @quick
 @given(values)
 def test_what_we_write_is_read_back(value):
-    from multikv_conformance.golden.files import json_text
+    from multikv_conformance.files import json_text
 
     assert parse_json(json_text(value)) == value
 

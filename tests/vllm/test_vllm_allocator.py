@@ -10,9 +10,9 @@ import pytest
 
 from multikv_conformance.backends.vllm.engine import Engine
 from multikv_conformance.backends.vllm.split import prefill_stop
-from multikv_conformance.cases.named import Named
-from multikv_conformance.judges.driver import Driver
-from multikv_conformance.judges.finding import Mismatch
+from multikv_conformance.runner.named import Named
+from multikv_conformance.trace.driver import Driver
+from multikv_conformance.verdict.finding import Mismatch
 from multikv_contract import Group, Options, Plan
 from multikv_models.miniatures import MINIATURES
 

@@ -3,13 +3,13 @@
 from pathlib import Path
 
 import pytest
+from multikv_conformance.backends.vllm.survey import reproduce, survey
 
 from multikv_conformance.backends.candidate import THE_REFERENCE
 from multikv_conformance.backends.vllm.known import KINDS, REPRODUCERS, KnownFailure
-from multikv_conformance.backends.vllm.survey import reproduce, survey
-from multikv_conformance.cases.named import Named
 from multikv_conformance.golden.check import golden_trial, load_cases
-from multikv_conformance.judges.finding import Mismatch
+from multikv_conformance.runner.named import Named
+from multikv_conformance.verdict.finding import Mismatch
 from multikv_models.miniatures import MINIATURES
 
 # The policy `vllm` gives this plan too, so it equals vLLM's and fails only the invariants.

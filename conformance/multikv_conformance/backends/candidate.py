@@ -1,22 +1,29 @@
 """A candidate: the backend under judgement, and what it claims to do."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, get_args
+from typing import TYPE_CHECKING, Any, cast, get_args
 
+from multikv_conformance.measures import Offer
+from multikv_conformance.verdict.finding import Finding
 from multikv_contract import (
     LEVELS,
+    Ability,
     Allocator,
     Backend,
+    Case,
     Index,
     Layout,
     Level,
     Options,
     Plan,
+    Serving,
     Store,
     Topology,
     Unsupported,
+    trace,
 )
 from multikv_reference import ReferenceBackend
+from multikv_reference.scheduler import ListScheduler
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -36,6 +43,7 @@ class Completed:
     def __init__(self, part: Any, name: str) -> None:
         self.part, self._name = part, name
         has = [level for level, method in METHODS.items() if hasattr(part, method)]
+        has += ["allocate"] if hasattr(part, "scheduler") else []
         self.levels: tuple[Level, ...] = tuple(getattr(part, "levels", (*has, "forward")))
 
     @property
@@ -46,6 +54,18 @@ class Completed:
     def device(self) -> str:
         return str(getattr(self._source("store"), "device", "cpu"))
 
+    @property
+    def schedules(self) -> bool:
+        """Whether its allocate level is a scheduler. Other levels then use the reference's blocks."""
+        return "allocate" in self.levels and hasattr(self.part, "scheduler")
+
+    @property
+    def offer(self) -> Offer:
+        """That of its own scheduler, or of the reference's over its allocator."""
+        if not self.schedules:
+            return Offer(get_args(Ability), {})
+        return Offer(getattr(self.part, "abilities", ()), getattr(self.part, "settings", {}))
+
     def plan(self, topology: Topology, options: Options) -> Plan:
         return self._source("plan").plan(topology, options)
 
@@ -53,7 +73,17 @@ class Completed:
         return self._source("index").index(topology, plan)
 
     def allocator(self, plan: Plan, options: Options) -> Allocator:
-        return self._source("allocate").allocator(plan, options)
+        return (REFERENCE if self.schedules else self._source("allocate")).allocator(plan, options)
+
+    def scheduler(
+        self, topology: Topology, plan: Plan, options: Options, serving: Serving
+    ) -> trace.Scheduler:
+        if self.schedules:
+            return cast(trace.Scheduler, self.part.scheduler(topology, plan, options, serving))
+        allocator = self.allocator(plan, options)
+        if hasattr(allocator, "next_pass"):
+            raise Unsupported("the allocator stands behind a scheduler that multikv cannot reach")
+        return ListScheduler(allocator, plan, options, serving)
 
     def store(self, topology: Topology, plan: Plan, index: Index, memory: "Tensor") -> Store:
         return self._source("store").store(topology, plan, index, memory)
@@ -107,6 +137,11 @@ class Candidate:
         if options.layout not in self.layouts:
             raise Unsupported(f"the backend does not have the layout {options.layout}")
 
+    def known_failure(self, case: Case, finding: Finding) -> str | None:
+        """An adapter of ours may know a failure of its engine by its input and its symptom."""
+        knows = getattr(self.backend.part, "known_failure", None)
+        return knows and knows(case, finding)
+
     def close(self) -> None:
         """Ends the backend's process, if it has one."""
         if hasattr(self.backend.part, "close"):
@@ -117,3 +152,10 @@ class Candidate:
 
 
 THE_REFERENCE = Candidate(Completed(REFERENCE, "reference"), ("--backend", "reference"))
+
+
+class ScheduledReference:
+    """The reference's scheduler as an engine's own: `--backend reference:scheduler`."""
+
+    levels, abilities = ("allocate",), get_args(Ability)
+    scheduler = staticmethod(THE_REFERENCE.backend.scheduler)

@@ -12,7 +12,10 @@ from multikv_contract.errors import suggestion
 from multikv_optimized import OptimizedBackend, available_paths
 
 ENTRY_POINTS = "multikv.backends"
-_BUILT_IN = {"vllm": "multikv_conformance.backends.vllm:VllmBackend"}
+_BUILT_IN = {
+    "reference:scheduler": "multikv_conformance.backends.candidate:ScheduledReference",
+    "vllm": "multikv_conformance.backends.vllm:VllmBackend",
+}
 _PATHS: dict[str, Any] = {f"optimized:{path}": path for path in ("numba", "interpreter", "cuda")}
 
 
@@ -49,8 +52,9 @@ def _backend(name: str) -> object:
     except Exception as error:
         cause = f"{name!r} cannot be loaded: {type(error).__name__}: {error}"
         raise BadInput(cause, "--backend") from None
-    if not any(hasattr(backend, method) for method in METHODS.values()):
-        cause = f"{name!r} has none of the methods {', '.join(METHODS.values())}"
+    methods = [*METHODS.values(), "scheduler"]
+    if not any(hasattr(backend, method) for method in methods):
+        cause = f"{name!r} has none of the methods {', '.join(methods)}"
         raise BadInput(cause, "--backend")
     return backend
 

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator
 
-from multikv_conformance.judges.driver import Answer
+from multikv_conformance.trace.driver import Answer
 from multikv_contract import Admit, Batch, EventRefused, Outcome, Plan, Resume, Rollback
 from multikv_reference.allocate import ListAllocator
 

@@ -1,19 +1,13 @@
-"""Hypothesis strategies for topologies and options.
-
-A case is built from one drawn seed. That is ten times quicker than a draw for each field, and
-`shrink` needs no help from Hypothesis.
-"""
+"""Generated topologies and options. A case is built from one seed, and `shrink` needs no more."""
 
 from collections.abc import Sequence
 from dataclasses import replace
 from random import Random
 from typing import Any, cast
 
-from hypothesis import strategies as st
-
-from multikv_conformance.backends.candidate import REFERENCE
 from multikv_conformance.cases.buckets import bucketed_caches, tight_caches
-from multikv_conformance.judges.measures import memory_for, pools_of, without_memory_limit
+from multikv_conformance.cases.topologies import latent, published, state
+from multikv_conformance.measures import memory_for, pools_of, without_memory_limit
 from multikv_contract import (
     Cache,
     Case,
@@ -27,9 +21,9 @@ from multikv_contract import (
     Topology,
     Unsupported,
 )
+from multikv_reference.plan import plan as reference_plan
 from multikv_reference.sizes import buckets, content_bytes, page_bytes, row_bytes
 
-RANDOMS = st.builds(Random, st.integers(0, 2**32))
 _DTYPES = ("float32", "bfloat16", "bfloat16", "float16", "float8_e4m3fn", "float8_e5m2", "uint8")
 _RULES = {"vllm": 4, "optimal": 3}  # how much more there is to get wrong in a plan
 _INTEGERS = ("int8", "int32", "int64")
@@ -127,7 +121,29 @@ def _topology(random: Random, caches: list[Cache]) -> Topology:
     )
 
 
-def _case(random: Random, policies: Sequence[str], layouts: Sequence[str], runs: bool) -> Case:
+def served_topology(random: Random) -> Topology:
+    """A few groups as engines serve them: mostly one block size, and a group that keeps all."""
+    common, groups = _one_of(random, 4, 4, 8, 2, 6), list[list[Cache]]()
+    apart = common * _one_of(random, 1, 1, 2)  # states far apart let a hit end inside a block
+    others = ("window", "window", "state", "state", "all", "chunk", "ring")
+    keeps = [_one_of(random, *["all"] * 9, "window", "state")]
+    keeps += random.choices(others, k=_one_of(random, 0, 1, 1, 1, 2, 2, 3))
+    random.shuffle(keeps)
+    for layer, keep in enumerate(keeps):
+        size = common * _one_of(random, 1, 1, 1, 1, 2)
+        span = {"window": _one_of(random, 5, 8, 13, 2, size + 1), "chunk": 2 * size}.get(keep)
+        fields = {"keep": keep, "span": span, "dtype": _one_of(random, *_DTYPES[:3])}
+        if keep == "state":
+            groups.append([state(layer, block_tokens=apart)])
+        else:
+            groups.append([latent("attn", layer, dim=8, block_tokens=size, **fields)])
+    return published("generated", *groups)
+
+
+def generated_case(
+    random: Random, policies: Sequence[str], layouts: Sequence[str], *, runs: bool
+) -> Case:
+    """A case that `runs` is small, and its pool holds one to three requests."""
     weights = [1 if runs else _RULES.get(name, 1) for name in policies]
     policy = cast(Policy, random.choices(policies, weights)[0])
     most_caches = 5 if runs else _one_of(random, 5, 6, 30) if policy == "optimal" else 60
@@ -153,16 +169,9 @@ def _case(random: Random, policies: Sequence[str], layouts: Sequence[str], runs:
         else None,
     )
     try:
-        plan = REFERENCE.plan(topology, without_memory_limit(options))
+        plan = reference_plan(topology, without_memory_limit(options))
     except (PlanRefused, Unsupported):
         return Case(topology=topology, options=options)
     memory = memory_for(plan, _one_of(random, 2, 1, 3))
     spare = _one_of(random, 0, 5, 3 * pools_of(plan)[0].block_bytes + 1, *[-1, 2**33] * (not runs))
     return Case(topology=topology, options=replace(options, memory_bytes=memory + spare))
-
-
-def cases(
-    policies: Sequence[str], layouts: Sequence[str], *, runs: bool
-) -> st.SearchStrategy[Case]:
-    """A case that `runs` is small, and its pool holds one to three requests."""
-    return RANDOMS.map(lambda random: _case(random, policies, layouts, runs))

@@ -6,9 +6,9 @@ No model runs them, so their tokens are free to change.
 from itertools import product
 from math import lcm
 
-from multikv_conformance.cases.named import MAX_LEN
 from multikv_conformance.cases.scenarios import Scenario
 from multikv_conformance.cases.script import Script, text
+from multikv_conformance.cases.topologies import MAX_LEN
 from multikv_contract import Admit, Batch, Chunk, Event, Fork, Free, Preempt, Resume, Rollback
 
 _STEP, _DRAFTS = 8, 3

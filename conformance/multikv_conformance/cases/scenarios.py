@@ -8,9 +8,23 @@ from dataclasses import dataclass, field
 from math import lcm
 from typing import Any
 
-from multikv_conformance.cases.named import MAX_LEN
-from multikv_conformance.cases.script import Script, text
-from multikv_contract import Batch, Fork, Free, Preempt, Resume, Rollback
+from multikv_conformance.cases.script import LoggedAllocator, Script, text
+from multikv_conformance.cases.topologies import MAX_LEN
+from multikv_conformance.trace.play import play
+from multikv_contract import (
+    Abort,
+    Batch,
+    Fork,
+    Free,
+    Preempt,
+    Resume,
+    Rollback,
+    Serving,
+    Submit,
+    Tick,
+    Workload,
+)
+from multikv_reference.scheduler import ListScheduler
 
 _MAIN, _OTHER, _THIRD, _WRONG = (text(number) for number in range(1, 5))
 
@@ -154,6 +168,21 @@ def mixed(script: Script) -> None:
     script.reach(c=shared + 4, a=shared + 5, d=2)
 
 
+def scheduled(script: Script) -> None:
+    """What the reference's scheduler makes of four clients, with two steps in flight."""
+    shared = _boundary(script)
+    texts = {"a": _MAIN, "b": _OTHER, "c": _MAIN, "d": _THIRD}
+    lengths = {"a": shared + 1, "b": 26, "c": shared + 3, "d": 5}
+    a, b, c, d = (Submit(n, texts[n][:end], texts[n][end:][:4]) for n, end in lengths.items())
+    ticks = [Tick(accept=(1, 0))] * 3
+    actions = (a, *ticks, c, b, d, *ticks, Abort("d"))
+    workload = Workload(serving=Serving(steps_in_flight=2, lookahead=1), actions=actions)
+    allocator = LoggedAllocator(script.plan, script.options)
+    list(play(ListScheduler(allocator, script.plan, script.options, workload.serving), workload))
+    for event in allocator.events:
+        script.attempt(event)
+
+
 @dataclass(frozen=True)
 class Scenario:
     """The pool holds `requests` requests of `MAX_LEN` tokens."""
@@ -176,5 +205,6 @@ SCENARIOS = {
     "preemption": Scenario(preemption, _REUSE),
     "rollback": Scenario(rollback, {"draft_tokens": 3}),
     "short": Scenario(short),
+    "scheduled": Scenario(scheduled, _REUSE | {"step_tokens": 32, "draft_tokens": 2}, requests=1),
     "mixed": Scenario(mixed, _REUSE | {"draft_tokens": 3}),
 }

@@ -1,8 +1,10 @@
 """Writing a scenario: its events depend on the plan, so they are recorded from the reference."""
 
-from multikv_conformance.judges.driver import Answer, Driver
-from multikv_contract import Admit, Batch, Chunk, Event, Options, Plan
-from multikv_reference import ReferenceBackend
+from collections.abc import Sequence
+
+from multikv_conformance.trace.driver import Answer, Driver
+from multikv_contract import Admit, Batch, Chunk, Event, Free, Options, Plan, Rollback, Step
+from multikv_reference.allocate import ListAllocator
 
 Tokens = tuple[int, ...]
 
@@ -20,14 +22,15 @@ def text(number: int, length: int = 48) -> Tokens:
     return tuple(tokens)
 
 
-class Script:
+class Script(Driver):
     """`texts` holds what each request will go on to say. Only an `attempt` may be refused."""
 
     def __init__(self, plan: Plan, options: Options) -> None:
-        self.plan = plan
+        self.model = ListAllocator(plan, options)
+        super().__init__(plan, self.model)
+        self.plan, self.options = plan, options
         self.answers: list[Answer] = []
         self.texts: dict[str, Tokens] = {}
-        self._driver = Driver(plan, ReferenceBackend().allocator(plan, options))
 
     def do(self, *events: Event) -> None:
         for event in events:
@@ -36,7 +39,7 @@ class Script:
 
     def attempt(self, event: Event) -> bool:
         """Whether the event was carried out."""
-        self.answers.append(self._driver.apply(event))
+        self.answers.append(self.apply(event))
         return "error" not in self.answers[-1].outcome
 
     def admit(self, request: str, says: Tokens, prompt: int) -> None:
@@ -45,7 +48,7 @@ class Script:
         self.do(Admit(request, says[:prompt]))
 
     def length(self, request: str) -> int:
-        return len(self._driver.requests[request].tokens)
+        return len(self.requests[request].tokens)
 
     def chunk(self, request: str, end: int, drafts: Tokens = ()) -> Chunk:
         """The request's text up to `end`, and then some drafts."""
@@ -57,3 +60,27 @@ class Script:
         chunks = [self.chunk(name, end) for name, end in ends.items() if end > self.length(name)]
         if chunks:
             self.do(Batch(tuple(chunks)))
+
+
+class LoggedAllocator(ListAllocator):
+    """The reference, keeping as `events` the calls that a scheduler makes."""
+
+    def __init__(self, plan: Plan, options: Options) -> None:
+        super().__init__(plan, options)
+        self.events: list[Event] = []
+
+    def admit(self, request: str, prompt: Sequence[int]) -> int:
+        self.events.append(Admit(request, tuple(prompt)))
+        return super().admit(request, prompt)
+
+    def step(self, chunks: Sequence[Chunk]) -> Step:
+        self.events.append(Batch(tuple(chunks)))
+        return super().step(chunks)
+
+    def rollback(self, request: str, tokens: int) -> None:
+        self.events.append(Rollback(request, tokens))
+        super().rollback(request, tokens)
+
+    def free(self, request: str) -> None:
+        self.events.append(Free(request))
+        super().free(request)

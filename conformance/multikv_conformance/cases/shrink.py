@@ -11,13 +11,13 @@ from dataclasses import MISSING, fields, replace
 from itertools import islice, pairwise
 from typing import Any, TypeVar
 
-from multikv_conformance.backends.candidate import REFERENCE
-from multikv_conformance.judges.finding import Finding, Mismatch
-from multikv_conformance.judges.measures import memory_for, pools_of, without_memory_limit
-from multikv_conformance.judges.trial import Trial
-from multikv_contract import Admit, Batch, Case, Event, Level, MultikvError, Options, Unsupported
+from multikv_conformance.measures import memory_for, pools_of, without_memory_limit
+from multikv_conformance.verdict.finding import Finding, Mismatch
+from multikv_contract import Admit, BadInput, Batch, Case, Event, Level, MultikvError, Submit
+from multikv_reference.plan import plan as plan_of
 
 T = TypeVar("T")
+FailureOf = Callable[[Case, Level], Mismatch | None]
 SECONDS = 15.0
 FEW_CACHES, FEW_EVENTS = 6, 10
 
@@ -28,50 +28,36 @@ def is_small(case: Case) -> bool:
     return few or case.miniature is not None
 
 
-def shrink(failure: Mismatch, trial: Trial) -> Mismatch:
+def shrink(failure: Mismatch, failure_of: FailureOf) -> Mismatch:
     """The failure of the smallest case found in time that still fails at the same level.
 
-    It breaks the same rule, unless only a failure of another rule is small. `trial` gives the
-    candidate and the judge.
+    It breaks the same rule, unless only a failure of another rule is small.
     """
     deadline, first = time.monotonic() + SECONDS, failure.finding
-    if not _fails_without_golden_values(failure, trial):
-        return failure
-    failure = _shrink(failure, trial, deadline, lambda found: _rule(found) == _rule(first))
+    case = failure.case
+    if not case or (case.expect and not failure_of(_plain(case), first.level)):
+        return failure  # a golden file's values do not carry over to a smaller case
+    failure = _shrink(failure, failure_of, deadline, lambda found: _rule(found) == _rule(first))
     if failure.case and not is_small(replace(failure.case, miniature=None)):
-        failure = _shrink(failure, trial, deadline, lambda found: True)
+        failure = _shrink(failure, failure_of, deadline, lambda found: True)
     return failure
 
 
 def _rule(finding: Finding) -> str:
     """The rule and its diagnosis, less the numbers and names of one case."""
-    return re.sub(r"\S*\d\S*", "", finding.rule)
+    return re.sub(r"\S*\d\S*", "", finding.rule + finding.difference * (finding.subject == "error"))
 
 
 def _plain(case: Case) -> Case:
     return replace(case, source=None, expect=None, miniature=None)
 
 
-def _failure_of(case: Case, trial: Trial, level: Level) -> Mismatch | None:
-    try:
-        with suppress(Unsupported):
-            replace(trial, case=case).run(level)
-    except Mismatch as failure:
-        return failure if failure.finding.level == level else None
-    return None
-
-
-def _fails_without_golden_values(failure: Mismatch, trial: Trial) -> bool:
-    """A golden file's values do not carry over to a smaller case."""
-    case, level = failure.case, failure.finding.level
-    return bool(case and (case.expect is None or _failure_of(_plain(case), trial, level)))
-
-
 def _shrink(
-    failure: Mismatch, trial: Trial, deadline: float, wanted: Callable[[Finding], bool]
+    failure: Mismatch, failure_of: FailureOf, deadline: float, wanted: Callable[[Finding], bool]
 ) -> Mismatch:
     reductions = (
         _fewer_events,
+        _smaller_workload,
         _fewer_caches,
         _fewer_requests,
         _smaller_events,
@@ -89,7 +75,7 @@ def _shrink(
                 if smaller is None:
                     break
                 tried += 1
-                again = _failure_of(smaller, trial, failure.finding.level)
+                again = failure_of(smaller, failure.finding.level)
                 if again and wanted(again.finding):
                     failure, improved, tried = again, True, tried - 1
     return failure
@@ -109,6 +95,35 @@ def _fewer_events(case: Case) -> Iterator[Case]:
         yield replace(case, events=events)
 
 
+def _smaller_workload(case: Case) -> Iterator[Case]:
+    """Fewer actions; then simpler settings; then simpler and shorter actions."""
+    if (workload := case.workload) is None:
+        return
+    actions, serving = workload.actions, workload.serving
+    changes: list[dict[str, Any]] = [{"actions": fewer} for fewer in _without_some(actions)]
+    for settings in _without_some(list(serving.settings.items())):
+        changes.append({"serving": replace(serving, settings=dict(settings))})
+    changes += [{"serving": simpler} for simpler in _defaulted(serving)]
+    for number, action in enumerate(actions):
+        simpler = list(_defaulted(action))
+        if isinstance(action, Submit):
+            simpler += [replace(action, output=output) for output in _shorter(action.output)]
+            for prompt in _shorter(action.prompt):
+                with suppress(BadInput):
+                    simpler.append(replace(action, prompt=prompt))
+        changes += [{"actions": (*actions[:number], s, *actions[number + 1 :])} for s in simpler]
+    for change in changes:
+        with suppress(BadInput):
+            yield replace(case, workload=replace(workload, **change))
+
+
+def _defaulted(record: Any) -> Iterator[Any]:
+    """The record with one more of its fields at the default."""
+    for field in fields(record):
+        if field.default not in (MISSING, getattr(record, field.name)):
+            yield replace(record, **{field.name: field.default})
+
+
 def _fewer_requests(case: Case) -> Iterator[Case]:
     """Every event of one request goes at once, and so do its chunks."""
     for name in dict.fromkeys(e.request for e in case.events if not isinstance(e, Batch)):
@@ -125,17 +140,14 @@ def _fewer_requests(case: Case) -> Iterator[Case]:
 def _simpler_setting(case: Case) -> Iterator[Case]:
     """Options at their defaults, no borrowers, and a pool that fewer events can fill."""
     options = case.options
-    for field in fields(Options):
-        if field.default not in (MISSING, getattr(options, field.name)):
-            default: dict[str, Any] = {field.name: field.default}
-            yield replace(case, options=replace(options, **default))
+    yield from (replace(case, options=simpler) for simpler in _defaulted(options))
     if case.topology.borrows:
         yield replace(case, topology=replace(case.topology, borrows={}))
     if len(case.events) > FEW_EVENTS:
         for max_len in (options.max_len // 2, options.max_len * 3 // 4, options.max_len):
             with suppress(MultikvError):
                 shorter = replace(options, max_len=max(max_len, 1))
-                memory = memory_for(REFERENCE.plan(case.topology, shorter), 1)
+                memory = memory_for(plan_of(case.topology, shorter), 1)
                 if memory < options.memory_bytes:
                     yield replace(case, options=replace(shorter, memory_bytes=memory))
 
@@ -144,7 +156,7 @@ def _published(case: Case) -> Iterator[Case]:
     """The policy's groups, published, so that they no longer depend on the number of caches."""
     if case.options.policy != "published" and len(case.topology.caches) > FEW_CACHES:
         with suppress(MultikvError):
-            groups = tuple(g.caches for g in REFERENCE.plan(case.topology, case.options).groups)
+            groups = tuple(g.caches for g in plan_of(case.topology, case.options).groups)
             topology = replace(case.topology, groups=groups)
             yield replace(
                 case, topology=topology, options=replace(case.options, policy="published")
@@ -164,8 +176,8 @@ def _fewer_caches(case: Case) -> Iterator[Case]:
         )
         smaller = replace(case, topology=topology)
         try:
-            before = pools_of(REFERENCE.plan(old, case.options))[0]
-            plan = REFERENCE.plan(topology, without_memory_limit(case.options))
+            before = pools_of(plan_of(old, case.options))[0]
+            plan = plan_of(topology, without_memory_limit(case.options))
         except MultikvError:
             yield smaller
             continue
@@ -174,7 +186,9 @@ def _fewer_caches(case: Case) -> Iterator[Case]:
         fitted = memory_for(plan, (before.num_blocks - 1) // before.need)
         as_many = memory_for(plan, 0) + (before.num_blocks - 1) * pools_of(plan)[0].block_bytes
         same = case.options.memory_bytes
-        for memory in dict.fromkeys((fitted, as_many) if case.events else (same, fitted)):
+        for memory in dict.fromkeys(
+            (fitted, as_many) if case.events or case.workload else (same, fitted)
+        ):
             yield replace(smaller, options=replace(case.options, memory_bytes=memory))
 
 

@@ -4,6 +4,8 @@ from typing import Any
 
 from multikv_contract import Cache, KvCache, LatentCache, StateCache, StateTensor, Topology
 
+MAX_LEN = 48  # of the named cases
+
 
 def published(name: str, *groups: list[Cache], borrows: dict[str, str] | None = None) -> Topology:
     """A topology that publishes these groups."""
@@ -20,7 +22,7 @@ def latent(name: str, layer: int, **fields: Any) -> LatentCache:
     return LatentCache(name=f"layers.{layer}.{name}", layer=layer, **fields)
 
 
-def _state(layer: int, **fields: Any) -> StateCache:
+def state(layer: int, **fields: Any) -> StateCache:
     tensors = (
         StateTensor(shape=(8, 3), dtype="bfloat16"),
         StateTensor(shape=(2, 4, 6), dtype="float32"),
@@ -31,7 +33,7 @@ def _state(layer: int, **fields: Any) -> StateCache:
 
 AWKWARD = published(
     "awkward",
-    [_state(4, block_tokens=4, page_bytes=264), _state(0, block_tokens=4, page_bytes=264)],
+    [state(4, block_tokens=4, page_bytes=264), state(0, block_tokens=4, page_bytes=264)],
     [
         kv("attn", 1, heads=2, key_dim=8, value_dim=4, dtype="bfloat16", block_tokens=6),
         latent("side", 1, dim=12, row_bytes=16, tokens_per_row=2, dtype="uint8", block_tokens=6),
@@ -73,6 +75,6 @@ ONE_TOKEN = published(
 FAR_APART = published(
     "far-apart",
     [latent("attn", 0, dim=8, dtype="float32", block_tokens=8, stride_align=2**30)],
-    [_state(1, block_tokens=8)],
+    [state(1, block_tokens=8)],
     [kv("attn", 2, heads=1, key_dim=8, dtype="bfloat16", block_tokens=16)],
 )

@@ -1,10 +1,14 @@
 """Random events that mostly make sense, given the requests so far."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
+from itertools import chain
 from random import Random
 
-from multikv_conformance.cases.script import text
-from multikv_conformance.judges.ledger import History
+from multikv_conformance.cases.features import FeatureCount
+from multikv_conformance.cases.script import Script, text
+from multikv_conformance.measures import requests_that_fit
+from multikv_conformance.trace.ledger import History
 from multikv_contract import (
     Admit,
     Batch,
@@ -13,12 +17,28 @@ from multikv_contract import (
     Fork,
     Free,
     Options,
+    Plan,
     Preempt,
     Resume,
     Rollback,
 )
 
 _NAMES = "abcde"
+_MOVES = ("step", "admit", "fork", "preempt", "resume", "free", "misuse")
+
+
+def life_cycle(
+    random: Random, plan: Plan, options: Options, moves: int, fills: bool, seen: Counter[str]
+) -> tuple[Event, ...]:
+    """At its end all blocks return; if it `fills`, they then serve as many requests as fit."""
+    script = Script(plan, options)
+    traffic, features = Traffic(options, script.requests), FeatureCount(plan, script.model, seen)
+    names = [random.choice(("busy", random.choice(_MOVES))) for _ in range(moves)]
+    made = [getattr(traffic, name)(random) for name in names]
+    for event in chain(*made, traffic.fill(requests_that_fit(plan) * fills)):
+        script.attempt(event)
+        features.see(script.answers[-1])
+    return tuple(answer.event for answer in script.answers)
 
 
 class Traffic:

@@ -6,14 +6,13 @@ from dataclasses import dataclass, replace
 from multikv_conformance.backends.candidate import Candidate
 from multikv_conformance.cases.shrink import is_small
 from multikv_conformance.faults.listing import Fault
+from multikv_conformance.files import case_text
 from multikv_conformance.golden.check import golden_trial
-from multikv_conformance.golden.files import case_text
-from multikv_conformance.judges.cost import COSTLY
-from multikv_conformance.judges.finding import Mismatch
-from multikv_conformance.judges.trial import levels_of
-from multikv_conformance.reports.results import Result
+from multikv_conformance.runner.trial import levels_of
 from multikv_conformance.suite.settings import Settings
 from multikv_conformance.suite.worker import Worker
+from multikv_conformance.verdict.finding import Mismatch
+from multikv_conformance.verdict.results import Result
 from multikv_contract import Case, Unsupported
 from multikv_contract.formats import from_json
 from multikv_contract.json_text import parse_json
@@ -34,12 +33,12 @@ def catch(fault: Fault, arguments: tuple[str, str], seed: int = 0) -> Catch:
     started, worker = time.perf_counter(), Worker(Settings((arguments,), seed=seed))
     warned = None
     try:
-        for task in worker.tasks():
-            result = worker.run(task)
+        for check in worker.checks():
+            result = worker.run(check)
             if result.status == "failed":
                 found = Catch(fault, result, time.perf_counter() - started)
-                return replace(found, trouble=_trouble(fault, result, task.candidate))
-            if warned is None and any(key.startswith(COSTLY) for key in result.counts):
+                return replace(found, trouble=_trouble(fault, result, check.candidate))
+            if warned is None and result.notes.warnings:
                 warned = result
     finally:
         worker.close()

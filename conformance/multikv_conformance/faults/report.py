@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 
 from multikv_conformance.faults.matrix import Catch
-from multikv_conformance.judges.cost import COSTLY
 from multikv_conformance.reports import text
 from multikv_conformance.reports.terminal import columns
 from multikv_contract import LEVELS
@@ -77,7 +76,7 @@ def finding(catch: Catch) -> str:
     if result is not None and result.finding is not None:
         said = text.failure(result)
     elif result is not None:
-        said = next(key for key in result.counts if key.startswith(COSTLY))
+        said = f"warning: {result.notes.warnings[0]}"
     return f"{catch.fault.id}: {said}"
 
 

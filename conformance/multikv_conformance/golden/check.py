@@ -5,14 +5,13 @@ from itertools import chain
 from pathlib import Path
 
 from multikv_conformance.backends.candidate import Candidate
-from multikv_conformance.backends.protocol.messages import in_full
-from multikv_conformance.judges.finding import differences, field_name
-from multikv_conformance.judges.measures import check_page_sizes
-from multikv_conformance.judges.trial import Trial, levels_of
+from multikv_conformance.measures import check_page_sizes
+from multikv_conformance.runner.trial import Trial, levels_of
+from multikv_conformance.verdict.finding import differences, field_name
 from multikv_contract import BadInput, Cache, Case, StateCache
 from multikv_contract.case import event_tokens
 from multikv_contract.errors import suggestion
-from multikv_contract.formats import read_cases
+from multikv_contract.formats import read_cases, to_json
 from multikv_models.miniatures import MINIATURES, VOCABULARY
 
 _SUFFIXES = (".json", ".jsonl")
@@ -74,7 +73,7 @@ def _as_modelled(cache: Cache) -> dict[str, object]:
     is_ring = not isinstance(cache, StateCache) and cache.keep == "ring"
     return {
         field: value
-        for field, value in in_full(cache).items()
+        for field, value in to_json(cache, defaults=True).items()
         if field not in _PACKING or (is_ring and field == "block_tokens")
     }
 

@@ -4,10 +4,11 @@ from pathlib import Path
 
 import torch
 
+from multikv_conformance.backends.protocol.forward import model_files
 from multikv_conformance.backends.protocol.messages import topology_json
 from multikv_conformance.backends.protocol.tensors import tensors_bytes
 from multikv_conformance.cases.script import text
-from multikv_conformance.golden.files import json_text, write_atomically
+from multikv_conformance.files import json_text, write_atomically
 from multikv_conformance.interrupts import held_interrupts
 from multikv_contract import BadInput
 from multikv_contract.fields import FORMAT_VERSION
@@ -16,15 +17,6 @@ from multikv_models.miniatures import Miniature
 
 MANIFEST = "vectors.json"
 _TEXTS, _LENGTH = (1, 2), 40  # from the scenarios, so no rounding can flip a top-k in them
-
-
-def model_files(miniature: Miniature) -> dict[str, bytes]:
-    """The config, with every default filled in, and the weights."""
-    model = load_model(miniature)
-    return {
-        "config.json": model.model.config.to_json_string(use_diff=False).encode(),
-        "model.safetensors": tensors_bytes(model.state_dict()),
-    }
 
 
 def export(miniature: Miniature, folder: Path, tolerance: float) -> list[Path]:

@@ -4,13 +4,12 @@ import math
 from dataclasses import replace
 from typing import cast
 
+from multikv_conformance.answers import index_answer, plan_answer
 from multikv_conformance.backends.candidate import REFERENCE, THE_REFERENCE
-from multikv_conformance.golden.bounds import check_integers, require_bounded
-from multikv_conformance.judges.finding import differences
-from multikv_conformance.judges.index import index_answer
-from multikv_conformance.judges.measures import waste
-from multikv_conformance.judges.plan import plan_answer
-from multikv_conformance.judges.trial import Trial, levels_of, plan_or_refusal
+from multikv_conformance.bounds import check_integers, require_bounded
+from multikv_conformance.measures import plan_or_refusal, waste
+from multikv_conformance.runner.trial import Trial, levels_of
+from multikv_conformance.verdict.finding import differences
 from multikv_contract import Case, Expect, Level, Plan, PlanRefused, Unsupported
 
 SOURCE = "reference"
@@ -32,7 +31,7 @@ def recorded(case: Case) -> Case:
         return replace(plain, expect=plan_answer(answer))
     check_integers(answer)
     values = {}
-    for level in levels:
+    for level in (each for each in levels if each != "allocate" or not case.workload):
         try:
             with Trial(plain, THE_REFERENCE).judging(level):
                 require_bounded(plain, answer, level)
@@ -43,7 +42,7 @@ def recorded(case: Case) -> Case:
     expect, old = cast(Expect, values), case.expect or {}
     if "forward" in old and "forward" in expect and _agree(old["forward"], expect["forward"]):
         expect["forward"] = old["forward"]
-    return replace(plain, expect=expect)
+    return replace(plain, expect=expect or None)
 
 
 def _waste_bound(case: Case) -> Expect:
@@ -66,7 +65,7 @@ def _values(case: Case, plan: Plan, level: Level) -> object:
         return index_answer(REFERENCE.index(case.topology, plan))
 
     from multikv_conformance.judges import replay
-    from multikv_conformance.judges.driver import Driver
+    from multikv_conformance.trace.driver import Driver
 
     if level == "allocate":
         driver = Driver(plan, REFERENCE.allocator(plan, case.options))

@@ -7,11 +7,11 @@ from functools import partial
 from pathlib import Path
 
 from multikv_conformance.backends.candidate import Candidate
-from multikv_conformance.golden.bounds import require_bounded
+from multikv_conformance.bounds import require_bounded
 from multikv_conformance.golden.check import golden_files, golden_trial, load_cases
-from multikv_conformance.judges.finding import mismatch
-from multikv_conformance.judges.trial import Trial, levels_of
-from multikv_conformance.reports.results import Result, Run
+from multikv_conformance.runner.trial import Trial, levels_of
+from multikv_conformance.verdict.finding import Notes, mismatch
+from multikv_conformance.verdict.results import Result, Run
 from multikv_contract import Case, Level
 
 
@@ -39,12 +39,12 @@ def _check(place: str, case: Case, candidate: Candidate) -> list[Result]:
     return list(results.values())
 
 
-def _judge(trial: Trial, level: Level) -> None:
+def _judge(trial: Trial, level: Level) -> Notes:
     if level not in ("plan", "index") and level in trial.candidate.levels:
         with trial.judging(level):
             require_bounded(trial.case, trial.plan, level)
             _compare_counts(trial, level)
-    trial.run(level)
+    return trial.run(level)
 
 
 def _compare_counts(trial: Trial, level: Level) -> None:
@@ -52,7 +52,7 @@ def _compare_counts(trial: Trial, level: Level) -> None:
     case, expect = trial.case, trial.case.expect or {}
     if level not in ("store", "forward") or level not in expect:
         return
-    from multikv_conformance.judges.replay import stepped_sequences
+    from multikv_conformance.runner.replay import stepped_sequences
 
     for number, chunks in enumerate(stepped_sequences(case, trial.plan)):
         if level == "store":

@@ -5,11 +5,11 @@ from collections.abc import Iterable, Iterator
 from itertools import filterfalse
 from pathlib import Path
 
+from multikv_conformance.files import case_text, write_atomically
 from multikv_conformance.golden.check import golden_files, load_cases
-from multikv_conformance.golden.files import case_text, write_atomically
 from multikv_conformance.golden.record import SOURCE, recorded
 from multikv_conformance.judges.changes import plan_changes
-from multikv_conformance.judges.finding import Mismatch
+from multikv_conformance.verdict.finding import Mismatch
 from multikv_contract import BadInput, Case, Unsupported
 from multikv_contract.formats import to_json
 from multikv_contract.json_text import read_text

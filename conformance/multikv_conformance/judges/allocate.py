@@ -1,15 +1,17 @@
 """The allocate level: a backend's allocator in lockstep with the reference, under audit."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, Protocol, cast, runtime_checkable
 
+from multikv_conformance.judges.answers import check_answer, check_full, check_unchanged
 from multikv_conformance.judges.audit import Audit
 from multikv_conformance.judges.diagnosis import allocator_shapes
-from multikv_conformance.judges.driver import Answer, Driver, event_name
-from multikv_conformance.judges.finding import Path, differences, field_name, mismatch
-from multikv_conformance.judges.ledger import History
-from multikv_conformance.judges.measures import pools_of
+from multikv_conformance.measures import pools_of
+from multikv_conformance.trace.driver import Answer, Driver, event_name
+from multikv_conformance.trace.ledger import History
+from multikv_conformance.trace.recorder import Recorder
+from multikv_conformance.verdict.finding import Path, differences, field_name, mismatch
 from multikv_contract import (
     Admit,
     Allocator,
@@ -22,6 +24,7 @@ from multikv_contract import (
     Outcome,
     Plan,
     Step,
+    trace,
 )
 from multikv_reference.allocate import ListAllocator
 
@@ -57,7 +60,7 @@ class Scheduled(Protocol):
 
     A step reaches it in passes of one request each, and a fork as a new request with the parent's
     tokens. Misuse does not reach it. Its passes file blocks sooner, so its hits may be longer than
-    the reference's. `Audit` says what else it may do that others may not.
+    the reference's. It may release blocks as it refuses; `Recorder` says what else it may do.
     """
 
     def next_pass(self, chunk: Chunk) -> int:
@@ -67,13 +70,22 @@ class Scheduled(Protocol):
 class Lockstep:
     """With `exact`, every outcome must be the reference's. Without, the audit alone judges."""
 
-    def __init__(self, plan: Plan, options: Options, allocator: Allocator, *, exact: bool) -> None:
+    def __init__(
+        self,
+        plan: Plan,
+        options: Options,
+        allocator: Allocator,
+        audit: Callable[[trace.Header], Audit],
+        *,
+        exact: bool,
+    ) -> None:
         self._plan, self._options, self._exact = plan, options, exact
         self.model = ListAllocator(plan, options)
         self.reference = Driver(plan, self.model)
         self._driver = Driver(plan, allocator)
         self._scheduled = allocator if isinstance(allocator, Scheduled) and not exact else None
-        self._audit = Audit(plan, options, self._driver, scheduled=self._scheduled is not None)
+        self._recorder = Recorder(plan, options, self._driver, scheduled=bool(self._scheduled))
+        self._audit = audit(self._recorder.header)
         self.answers: list[Answer] = []  # the reference's
 
     def apply(self, event: Event, golden: Outcome | None = None) -> Iterator[Stepped]:
@@ -109,14 +121,27 @@ class Lockstep:
     def finish(self) -> None:
         """Frees every request: the audit then requires that all blocks are back."""
         for name in list(self._driver.requests):
-            self._audit.check(f"the end (free {name})", self._driver.ask(Free(name)))
+            self._check(f"the end (free {name})", self._driver.ask(Free(name)))
+        self._audit.see(trace.Idle())
+
+    def _check(self, subject: str, answer: Answer) -> None:
+        check_answer(subject, answer, self._driver, self._options)
+        self._driver.record(answer)
+        self._audit.shadow.place, before = subject, self._recorder.tables
+        records = list(self._recorder.records(answer))
+        if "error" in answer.outcome:
+            after = self._recorder.tables
+            check_unchanged(subject, before, after, may_release=bool(self._scheduled))
+            check_full(subject, answer, self._driver, self._plan)
+        for record in records:
+            self._audit.see(record)
 
     def _audited(self, subject: str, answer: Answer) -> Iterator[Stepped]:
-        self._audit.check(subject, answer)
+        self._check(subject, answer)
         if isinstance(answer.event, Batch) and answer.step is not None:
             chunks = answer.event.chunks
             histories = [self._driver.requests[chunk.request] for chunk in chunks]
-            yield Stepped(subject, chunks, answer.step, histories, self._audit.fresh)
+            yield Stepped(subject, chunks, answer.step, histories, self._recorder.fresh)
 
     def _hits_must_agree(self) -> bool:
         """Where snapshots are taken, and what is evicted, is an allocator's own choice.
@@ -127,7 +152,7 @@ class Lockstep:
             return False
         snapshots = any(group.keep in ("ring", "state") for group in self._plan.groups)
         smallest = min(pool.num_blocks for pool in pools_of(self._plan))
-        return not snapshots and self._audit.taken < smallest
+        return not snapshots and self._recorder.taken < smallest
 
     def _catch_up(self, subject: str, request: str, length: int) -> Iterator[Stepped]:
         """Brings a request from its own hit to the reference's `length`."""

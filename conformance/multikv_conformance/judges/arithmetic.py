@@ -3,24 +3,24 @@
 Tags are exact in every dtype and need no scale, gate or decay, so they judge none of these.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from math import prod
 
 import torch
 from torch import Tensor
 
-from multikv_conformance.backends.candidate import REFERENCE
 from multikv_conformance.judges.allocate import Stepped
 from multikv_conformance.judges.arguments import Arguments
 from multikv_conformance.judges.dirty import DirtyStore
-from multikv_conformance.judges.finding import Finding, Mismatch, mismatch
-from multikv_conformance.judges.replay import steps
 from multikv_conformance.judges.tags import key_dim
-from multikv_conformance.judges.trial import Trial
+from multikv_conformance.verdict.finding import Finding, Mismatch, mismatch
 from multikv_contract import (
+    Backend,
+    Case,
     LatentCache,
     PagedCache,
     PagedSlot,
+    Plan,
     Pooled,
     Pooling,
     Reading,
@@ -28,6 +28,7 @@ from multikv_contract import (
     StateCache,
     Topology,
 )
+from multikv_reference import ReferenceBackend
 from multikv_reference.sizes import DTYPE_BYTES, head_width, heads, row_bytes
 
 TOLERANCE = 1e-3
@@ -38,15 +39,15 @@ _SHARING_A_HEAD = (1, 68, 4, 12, 20)
 Results = Iterator[tuple[str, Tensor]]
 
 
-def check_arithmetic(trial: Trial) -> None:
-    """Both stores run the same operations on the case's steps."""
-    case, backends = trial.case, (trial.candidate.backend, REFERENCE)
-    narrows = not trial.candidate.is_engine
+def check_arithmetic(
+    backend: Backend, case: Case, plan: Plan, steps: Iterable[Stepped], *, narrows: bool
+) -> None:
+    """Both stores run the same operations on the steps, if it `narrows` also from narrow dtypes."""
     runs = [
-        _Run(DirtyStore(b, case.topology, case.options, trial.plan), Arguments(b.device, narrows))
-        for b in backends
+        _Run(DirtyStore(b, case.topology, case.options, plan), Arguments(b.device, narrows))
+        for b in (backend, ReferenceBackend())
     ]
-    for _, stepped in steps(trial):
+    for stepped in steps:
         # All at once, for a result must outlast the operations after it.
         results = (list(run.results(case.topology, stepped)) for run in runs)
         for (name, (what, got)), (_, (_, expected)) in zip(*results, strict=True):

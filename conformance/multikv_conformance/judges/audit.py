@@ -1,242 +1,286 @@
-"""The invariants of an allocator, which hold whatever block ids it picks."""
+"""The audit of a trace: each record goes to shadow memory, and past the checkers.
 
-from collections import Counter
+It sees records and never an engine. A record that makes no sense raises `BadInput`.
+"""
 
-from multikv_conformance.judges.driver import Answer, Driver
-from multikv_conformance.judges.finding import Finding, Mismatch, mismatch
-from multikv_conformance.judges.ledger import History
-from multikv_conformance.judges.measures import pools_of, requests_that_fit, underestimated_groups
-from multikv_contract import Admit, Batch, Fork, Group, Options, Outcome, Plan, Resume
-from multikv_reference.tables import first_seen
+from collections.abc import Iterator
+from contextlib import contextmanager
 
-Tables = dict[str, list[list[int]]]  # request, group, column
+from multikv_conformance.judges import leaks, reads, writes
+from multikv_conformance.judges.reuse import Reuse
+from multikv_conformance.judges.story import broken, request_story
+from multikv_conformance.trace.shadow import SPOILT, Live, Shadow, Transfer
+from multikv_conformance.verdict.finding import Mismatch, Notes
+from multikv_contract import BadInput, trace
 
 
 class Audit:
-    """Follows one allocator, and keeps in each block the tags of the tokens written there.
+    """Each op is the method of that name. `notes` counts the behaviours seen."""
 
-    These are tagged reads without bytes: a tag names a group and a prefix of tokens.
-    A `scheduled` allocator may hold a hit's blocks only from the first step on, start a ring empty
-    at a hit, and release blocks as it refuses.
-    """
+    def __init__(self, header: trace.Header, notes: Notes) -> None:
+        self.shadow, self._notes, self._seen = Shadow(header), notes, notes.seen
+        self._reuse = header.reuse and Reuse(self.shadow, header.reuse)
+        self._states = [n for n, group in enumerate(header.groups) if group.keep == "state"]
+        self._free: tuple[int, ...] | None = None  # while it is current
+        self._doomed: dict[str, Mismatch] = {}  # requests whose results must be dropped
+        self._begun: set[str] = set()
 
-    def __init__(
-        self, plan: Plan, options: Options, driver: Driver, *, scheduled: bool = False
-    ) -> None:
-        self._plan, self._options, self._driver = plan, options, driver
-        self._pools = pools_of(plan)
-        self._pool_of = [number for number, p in enumerate(self._pools) for _ in p.groups]
-        self._short = underestimated_groups(plan)
-        self._fit = 0 if self._short else requests_that_fit(plan)
-        self._tags: dict[tuple[int, int], dict[int, tuple[int, int]]] = {}
-        self._tables: Tables = {}
-        self._scheduled = scheduled
-        self._hits: dict[str, int] = {}  # of a scheduled allocator
-        self._subject = ""
-        self.fresh: list[tuple[int, int]] = []  # the last step's (group, block) of no content
-        self.taken = 0
+    def see(self, record: trace.Record) -> None:
+        if not isinstance(record, trace.Idle | trace.Done):
+            self._free = None
+        getattr(self, f"_on_{record.op}")(record)
 
-    def check(self, subject: str, answer: Answer) -> None:
-        """Judges an answer, and records it in the driver."""
-        self._subject, driver, outcome = subject, self._driver, answer.outcome
-        self._check_hit(answer)
-        driver.record(answer)
-        before = self._tables
-        self._tables = {
-            name: [driver.allocator.block_table(name, group) for group in driver.groups]
-            for name in driver.requests
-        }
-        if "error" in outcome:
-            self._check_refusal(answer, before)
-        elif isinstance(answer.event, Batch):
-            self._check_step(answer.event, outcome, before)
-        self._check_counts(outcome["free"])
+    def _on_trace(self, header: trace.Header) -> None:
+        raise BadInput("comes only at the start of a trace", "op")
 
-    def _broken(self, field: str, expected: object, got: object, rule: str) -> Mismatch:
-        return mismatch("allocate", self._subject, field, expected, got, rule)
+    def _on_request(self, request: trace.Request) -> None:
+        if request.request not in self.shadow.requests:
+            self._seen["requests"] += 1
+        elif self._reuse:
+            self._reuse.forget()
+        self.shadow.state_prompt(request)
 
-    def _fault(self, difference: str, rule: str) -> Mismatch:
-        return Mismatch(Finding("allocate", self._subject, difference, rule))
+    def _on_table(self, table: trace.Table) -> None:
+        live = self.shadow.request(table.request)
+        self.shadow.set_table(live, table.group, table.blocks, table.column)
 
-    def _check_hit(self, answer: Answer) -> None:
-        event, hit = answer.event, answer.outcome.get("hit")
-        if isinstance(event, (Admit, Resume)) and "error" not in answer.outcome:
-            if isinstance(event, Admit):
-                most = len(event.prompt) - 1
-            else:
-                most = len(self._driver.requests[event.request].tokens)
-            most = most if self._options.prefix_caching else 0
-            if hit is None or not 0 <= hit <= most:
-                rule = "A hit needs prefix caching, and leaves a new prompt a token to compute."
-                raise self._broken("hit", f"0 to {most}", hit, rule)
-            if self._scheduled:
-                self._hits[event.request] = hit
+    def _on_step(self, step: trace.Step) -> None:
+        """States and rings are read before the step writes anything; pages, after."""
+        shadow = self.shadow
+        batch = [(self._begin(chunk), chunk) for chunk in step.chunks]
+        leaks.check_holdings(shadow)
+        for live, chunk in batch:
+            self._doomed.pop(live.name, None)
+            with self._reading(live):
+                self._read_before(live, chunk)
+        for live, chunk in batch:
+            self._write(live, chunk)
+        for group, slot in step.padding:
+            writes.pad(shadow, group, slot)
+        for live, chunk in batch:
+            with self._reading(live):
+                self._read_pages(live, chunk.start, live.length)
+            if live.name in self._doomed:
+                self._write(live, chunk, spoilt=True)
+        self._seen["steps"] += bool(batch)
+        self._seen["padded steps"] += bool(step.padding)
+        self._seen["overlapped steps"] += bool(batch) and shadow.steps > shadow.done
+        shadow.steps += 1
+        if shadow.steps - shadow.done > shadow.header.steps_in_flight - (not self._overlaps):
+            self._on_done(trace.Done())
 
-    def _check_refusal(self, answer: Answer, before: Tables) -> None:
-        for name, tables in before.items():
-            only_released = self._scheduled and all(
-                set(now) <= {0, *was} for was, now in zip(tables, self._tables[name], strict=True)
-            )
-            if self._tables[name] != tables and not only_released:
-                rule = "A refusal changes nothing."
-                raise self._broken(f"tables of {name}", tables, self._tables[name], rule)
-        running = sum(not history.preempted for history in self._driver.requests.values())
-        running += isinstance(answer.event, (Admit, Resume, Fork))
-        if answer.outcome["error"] == "pool_full" and running <= self._fit:
-            difference = f"refused with pool_full at {running} requests, though {self._fit} fit"
-            raise self._fault(difference, "As many requests of max_len as really fit must run.")
+    def _on_done(self, done: trace.Done) -> None:
+        if self.shadow.done < self.shadow.steps:
+            self.shadow.done += 1
+            if self._reuse:
+                self._reuse.done(self.shadow.done)
 
-    def _check_counts(self, free: list[int]) -> None:
-        for pool in self._pools:
-            owners: dict[int, int] = {}
-            for name, tables in self._tables.items():
-                for group in pool.groups:
-                    self._check_table(name, group, tables[group], owners)
-            for group in pool.groups:
-                if free[group] != pool.num_blocks - 1 - len(owners):
-                    rule = (
-                        "Each block but block 0 is held or free: none leaks, none is freed twice."
-                    )
-                    expected = pool.num_blocks - 1 - len(owners)
-                    raise self._broken(f"free blocks of group {group}", expected, free[group], rule)
+    def _on_rollback(self, rollback: trace.Rollback) -> None:
+        live = self.shadow.request(rollback.request)
+        if rollback.tokens > live.drafts:
+            raise BadInput(f"is {rollback.tokens}, and there are {live.drafts} drafts", "tokens")
+        self._seen["rejected drafts"] += rollback.tokens
+        live.drop_drafts(rollback.tokens)
 
-    def _check_table(self, name: str, group: int, table: list[int], owners: dict[int, int]) -> None:
-        held = [block for block in table if block]
-        most = self._plan.groups[group].blocks_per_request + (group in self._short)
-        if len(held) > most:
-            rule = "A request holds at most blocks_per_request: what is behind it is released."
-            raise self._broken(
-                f"blocks of {name} in group {group}", f"at most {most}", len(held), rule
-            )
-        if len(set(held)) < len(held):
-            difference = f"{name} has a block twice in group {group}: {table}"
-            raise self._fault(difference, "Each column has a block of its own.")
-        for block in held:
-            if not 0 < block < self._pools[self._pool_of[group]].num_blocks:
-                raise self._fault(f"{name} holds block {block}", "A block lies within its pool.")
-            if owners.setdefault(block, group) != group:
-                difference = f"block {block} is held by groups {owners[block]} and {group}"
-                raise self._fault(difference, "A block belongs to one group at a time.")
+    def _on_copy(self, copy: trace.Copy) -> None:
+        source, target = (self.shadow.block(copy.pool, b) for b in (copy.source, copy.target))
+        self._seen["copies"] += 1
+        if target is not None:
+            self.shadow.taken[copy.pool] += not target.holders
+            cells = dict(source.cells) if source else {}
+            writes.overwrite(self.shadow, target, cells, f"a copy of block {copy.source}")
+            target.busy -= copy.late
 
-    def _check_step(self, batch: Batch, outcome: Outcome, before: Tables) -> None:
-        names = [chunk.request for chunk in batch.chunks]
-        histories = [self._driver.requests[name] for name in names]
-        starts = [
-            len(h.tokens) - len(c.tokens) for h, c in zip(histories, batch.chunks, strict=True)
-        ]
-        tokens, groups = sum(len(chunk.tokens) for chunk in batch.chunks), len(self._plan.groups)
-        shapes = {
-            "starts": (starts, outcome["starts"]),
-            "table rows": ([len(names)] * groups, [len(table) for table in outcome["tables"]]),
-            "slots": ([tokens] * groups, [len(slots) for slots in outcome["slots"]]),
-        }
-        for field, (expected, got) in shapes.items():
-            if expected != got:
-                rule = "A step continues each request, with a table row and slots in every group."
-                raise self._broken(field, expected, got, rule)
-        during = before | {
-            name: [t[row] for t in outcome["tables"]] for row, name in enumerate(names)
-        }
-        self._prepare_blocks(names, during, before, outcome["copies"])
-        holders = Counter(
-            (self._pool_of[group], block)
-            for tables in during.values()
-            for group, table in enumerate(tables)
-            for block in table
+    def _on_zero(self, zero: trace.Zero) -> None:
+        self._seen["zeroed blocks"] += len(zero.blocks)
+        for block in filter(None, (self.shadow.block(zero.pool, b) for b in zero.blocks)):
+            writes.overwrite(self.shadow, block, {}, "zeroing")
+
+    def _on_discard(self, zero: trace.Zero) -> None:
+        for block in filter(None, (self.shadow.block(zero.pool, b) for b in zero.blocks)):
+            writes.replace(self.shadow, block, {}, "a new holder")
+
+    def _on_load(self, load: trace.Load) -> None:
+        live = self._transferring(load.request, load.end)
+        self._set_hit(live, load.end)  # it adds nothing to the cache that `Reuse` counts on
+        self._open(writes.begin_load(self.shadow, live, load))
+
+    def _on_send(self, send: trace.Send) -> None:
+        live = self._transferring(send.request, send.end)
+        with self._reading(live):
+            self._read_pages(live, send.end, send.end)
+        self._open(
+            Transfer(live.name, "send", list(writes.rows_of(self.shadow, live, 0, send.end)))
         )
-        for number in range(groups):
-            slots = iter(outcome["slots"][number])
-            for name, history, start in zip(names, histories, starts, strict=True):
-                own = [next(slots) for _ in range(start, len(history.tokens))]
-                self._run_chunk(name, number, during[name][number], history, own, holders)
 
-    def _prepare_blocks(
-        self, names: list[str], during: Tables, before: Tables, copies: list[list[int]]
-    ) -> None:
-        """Makes the copies, and empties the blocks that were just taken."""
-        for group, source, target in copies:
-            pool = self._pool_of[group]
-            self._tags[pool, target] = dict(self._tags.get((pool, source), {}))
-        sources = {source for _, source, _ in copies}
-        taken = [
-            (group, block)
-            for name in names
-            for group, table in enumerate(during[name])
-            for column, block in enumerate(table)
-            if block and not self._was_held(group, before[name][group], column, block)
-            if any(before[name]) or not self._is_of_hit(name, group, column, block in sources)
-        ]
-        self.taken += len(taken)
-        targets = {(group, target) for group, _, target in copies}
-        self.fresh = [place for place in taken if place not in targets]
-        for group, block in self.fresh:
-            self._tags.pop((self._pool_of[group], block), None)
+    def _on_arrived(self, arrived: trace.Arrived) -> None:
+        shadow, failed_at = self.shadow, arrived.failed_at
+        if arrived.request not in shadow.transfers:
+            raise BadInput(f"{arrived.request!r:.60} has no open transfer", "request")
+        transfer = shadow.transfers.pop(arrived.request)
+        for block in transfer.blocks:
+            block.transfers.remove(transfer)
+            shadow.hold(block, -1)
+        for block, offset, cell in transfer.cells if transfer.kind == "load" else ():
+            spoilt = failed_at is not None and cell[2] >= failed_at
+            block.cells[offset] = (cell[0], SPOILT, *cell[2:]) if spoilt else cell
+        if failed_at is not None:
+            self._seen["failed loads"] += 1
+            if transfer.request in shadow.requests:
+                shadow.requests[transfer.request].hit = None
+            if self._reuse:
+                self._reuse.forget()
 
-    def _was_held(self, number: int, before: list[int], column: int, block: int) -> bool:
-        """A page that comes back in another column was released and taken again."""
-        if self._plan.groups[number].keep == "state":
-            return block in before
-        return before[column : column + 1] == [block]
+    def _on_release(self, release: trace.Release) -> None:
+        self._seen["preemptions"] += 1
+        self.shadow.release(self.shadow.request(release.request))
+        if self._reuse:
+            self._reuse.forget()
 
-    def _is_of_hit(self, name: str, number: int, column: int, is_copied: bool) -> bool:
-        """Whether a block that a request holds from its first step on came with its hit."""
-        group, hit = self._plan.groups[number], self._hits.get(name, 0)
-        if group.keep == "state":
-            return hit > 0 and (column == 0 or is_copied)
-        return group.keep != "ring" and column * group.block_tokens < hit
+    def _on_end(self, end: trace.End) -> None:
+        live, finished = self.shadow.request(end.request), end.reason == "finished"
+        if (doom := self._doomed.pop(live.name, None)) and finished:
+            raise doom
+        self._seen["aborts"] += end.reason == "aborted"
+        if self._reuse:
+            if end.output is not None:  # a step in flight may have run past its last token
+                del live.tokens[len(live.given.tokens) + len(end.output) - 1 :]
+            self._reuse.left(live, finished=finished)
+        self.shadow.release(live)
+        self._begun.discard(live.name)
+        del self.shadow.requests[live.name]
 
-    def _run_chunk(
-        self,
-        name: str,
-        number: int,
-        table: list[int],
-        history: History,
-        slots: list[int],
-        holders: Counter[tuple[int, int]],
-    ) -> None:
-        """A ring or a state is read before the chunk writes; a page, after."""
-        group, pool, end = self._plan.groups[number], self._pool_of[number], len(history.tokens)
-        start, size = end - len(slots), 1 if group.keep == "state" else group.block_tokens
-        if group.keep in ("ring", "state"):
-            served = size if group.keep == "state" else size - self._options.draft_tokens
-            first = self._hits.get(name, 0) if group.keep == "ring" else 0
-            seen = range(max(first, start - served), start)
-            self._read(name, number, group, table, history, seen)
-        for position, slot in enumerate(slots, start):
-            block, offset = divmod(slot, size)
-            if slot and (not block or block not in table):
-                difference = f"token {position} of {name} is written to block {block}"
-                rule = f"A slot lies in a block of the request's table in group {number}, {table}."
-                raise self._fault(difference, rule)
-            if slot and holders[pool, block] > 1:
-                difference = f"token {position} of {name} is written to shared block {block}"
-                raise self._fault(difference, "A block is copied before a holder writes to it.")
-            if slot:
-                tag = number, history.tags[position + 1]
-                self._tags.setdefault((pool, block), {})[offset] = tag
-        if group.keep not in ("ring", "state"):
-            seen = range(first_seen(group.keep, group.span, start), end)
-            self._read(name, number, group, table, history, seen)
+    def _on_free(self, free: trace.Free) -> None:
+        leaks.check_holdings(self.shadow)
+        leaks.check_free(self.shadow, free.blocks, settled=not self.shadow.header.late_free)
+        self._free = free.blocks
+        if self._reuse:
+            self._reuse.counted(free.blocks)
 
-    def _read(
-        self, name: str, number: int, group: Group, table: list[int], history: History, seen: range
-    ) -> None:
-        size = 1 if group.keep == "state" else group.block_tokens
-        for position in seen:
-            column = 0 if group.keep in ("ring", "state") else position // size
-            block = table[column] if column < len(table) else 0
-            tag = self._tags.get((self._pool_of[number], block), {}).get(position % size)
-            if tag != (number, history.tags[position + 1]):
-                field = f"token {position} of {name} in group {number}, block {block}"
-                rule = "Through its table a request reads what its own prefix wrote."
-                raise self._broken(field, "its own data", _whose(tag, number, history), rule)
+    def _on_reset(self, reset: trace.Reset) -> None:
+        self._seen["resets"] += 1
+        for live in self.shadow.requests.values():
+            for table in live.tables:
+                table.checked = 0
+        for block in self.shadow.blocks.values():
+            block.cells = {}
+            block.story.append(f"{self.shadow.now}: a reset made it void")
+        if self._reuse:
+            self._reuse.forget()
 
+    def _on_idle(self, idle: trace.Idle) -> None:
+        shadow = self.shadow
+        for live in shadow.requests.values():
+            free = f", with {list(self._free)} blocks free" if self._free else ""
+            difference = (
+                f"never ends: the engine stops at {live.length} tokens, for a prompt of"
+                f" {len(live.given.tokens)}{free} and {len(shadow.requests)} requests left"
+            )
+            story = [request_story(live, group) for group in range(len(shadow.groups))]
+            raise broken(shadow, "progress", f"request {live.name}", difference, story)
+        if self._free is not None:
+            leaks.check_free(shadow, self._free, settled=True)
 
-def _whose(tag: tuple[int, int] | None, group: int, history: History) -> str:
-    if tag is None:
-        return "bytes that were never written"
-    if tag[0] != group:
-        return f"data of group {tag[0]}"
-    if tag[1] in history.tags:
-        return f"that of its token {history.tags.index(tag[1]) - 1}"
-    return "that of another prefix"
+    @property
+    def _overlaps(self) -> bool:
+        return self.shadow.header.steps_in_flight > 1
+
+    def _begin(self, chunk: trace.Chunk) -> Live:
+        shadow, start = self.shadow, chunk.start
+        live, end = shadow.request(chunk.request), start + len(chunk.tokens)
+        self._check_shape(live, chunk)
+        for group, blocks in enumerate(chunk.tables):
+            shadow.set_table(live, group, blocks, None)
+        if start > len(live.tokens):
+            difference = f"starts at token {start}, and only {len(live.tokens)} are known"
+            raise broken(shadow, "reads", f"request {live.name}", difference)
+        if (prompt := live.given.tokens[start:end]) != chunk.tokens[: len(prompt)]:
+            difference = f"runs {list(chunk.tokens)} from token {start}, not its prompt"
+            raise broken(shadow, "progress", f"request {live.name}", difference)
+        if live.hit is None:
+            self._check_hit(live, start)
+        for table in live.tables:  # after a rewind, rows that it had left behind count again
+            table.checked = min(table.checked, start) if start >= live.length - live.drafts else 0
+        live.write(start, chunk.tokens)
+        live.start, live.length, live.drafts, live.step = start, end, chunk.drafts, shadow.steps + 1
+        self._seen["lookahead slots"] += chunk.lookahead
+        if self._reuse:
+            self._reuse.computed(live)
+        return live
+
+    def _check_shape(self, live: Live, chunk: trace.Chunk) -> None:
+        groups, tokens = len(self.shadow.groups), len(chunk.tokens)
+        if live.step > self.shadow.steps:
+            raise BadInput(f"{live.name!r:.60} is twice in one step", "chunks")
+        if chunk.drafts >= tokens:
+            raise BadInput(f"{live.name!r:.60} needs a token that is no draft", "chunks")
+        for field, given in (("tables", chunk.tables), ("slots", chunk.slots)):
+            if len(given) not in (0, groups):
+                raise BadInput(f"has {len(given)} items for {groups} groups", field)
+        if any(slots is not None and len(slots) != tokens for slots in chunk.slots):
+            raise BadInput(f"needs {tokens} items in each group, one for each token", "slots")
+        if sorted(state.group for state in chunk.states) != self._states:
+            raise BadInput(f"needs one item for each of the groups {self._states}", "states")
+
+    def _set_hit(self, live: Live, hit: int) -> None:
+        live.hit, most = hit, live.given.max_hit
+        if most is not None and hit > most:
+            difference = f"skips {hit} tokens, and must compute all after its first {most}"
+            raise broken(self.shadow, "progress", f"request {live.name}", difference)
+        self._begun.add(live.name)
+
+    def _check_hit(self, live: Live, hit: int) -> None:
+        subject, first = f"request {live.name}", live.name not in self._begun
+        self._set_hit(live, hit)
+        self._seen["hits"] += hit > 0
+        if self._reuse and (lost := self._reuse.lost(live, hit, first=first)):
+            self._seen["lost hits"] += 1
+            difference = f"hit: expected at least {lost[0]}, got {hit}"
+            if self.shadow.header.reuse and self.shadow.header.reuse.promised:
+                raise broken(self.shadow, "reuse", subject, difference, [lost[1]])
+            if self._seen["lost hits"] == 1:
+                self._notes.warnings.append(f"lost reuse: {subject}, {difference}; {lost[1]}")
+
+    def _read_before(self, live: Live, chunk: trace.Chunk) -> None:
+        for state in chunk.states:
+            block = self.shadow.block(self.shadow.groups[state.group].pool, state.read)
+            reads.read_state(self.shadow, live, state.group, block, chunk.start)
+        for number, group in enumerate(self.shadow.groups):
+            if group.keep == "ring":
+                reads.read_ring(self.shadow, live, number, chunk.start)
+
+    def _read_pages(self, live: Live, start: int, end: int) -> None:
+        for number, group in enumerate(self.shadow.groups):
+            if group.keep not in ("ring", "state"):
+                reads.read_rows(self.shadow, live, number, start, end)
+
+    def _write(self, live: Live, chunk: trace.Chunk, *, spoilt: bool = False) -> None:
+        for number, group in enumerate(self.shadow.groups):
+            if spoilt:
+                live.tables[number].checked = 0
+            if group.keep != "state":
+                writes.write_tokens(self.shadow, live, number, chunk, spoilt=spoilt)
+        for state in chunk.states:
+            writes.write_states(self.shadow, live, state, spoilt=spoilt)
+
+    @contextmanager
+    def _reading(self, live: Live) -> Iterator[None]:
+        try:
+            yield
+        except reads.SpoiltRead as read:
+            self._doomed[live.name] = read.failure
+
+    def _transferring(self, name: str, end: int) -> Live:
+        live = self.shadow.request(name)
+        if name in self.shadow.transfers:
+            raise BadInput(f"{name!r:.60} has an open transfer already", "request")
+        if end > len(live.tokens):
+            raise BadInput(f"is {end}, and only {len(live.tokens)} tokens are known", "end")
+        return live
+
+    def _open(self, transfer: Transfer) -> None:
+        self._seen[f"{transfer.kind}s"] += 1
+        self.shadow.transfers[transfer.request] = transfer
+        for block in transfer.blocks:
+            self.shadow.hold(block, 1)
+            block.transfers.append(transfer)

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from itertools import product
 from typing import Any
 
-from multikv_conformance.judges.finding import Path
+from multikv_conformance.verdict.finding import Path
 from multikv_contract import Admit, Batch, Event, Outcome, Plan
 from multikv_reference.allocate import ListAllocator
 from multikv_reference.tables import lengths_kept

@@ -4,8 +4,8 @@ from collections.abc import Callable
 
 from torch import Tensor
 
-from multikv_conformance.backends.pool import new_pool
 from multikv_conformance.judges.allocate import Stepped
+from multikv_conformance.memory import new_pool
 from multikv_contract import Backend, Index, Options, Plan, Store, Topology
 
 _NAN = 0xFF  # in every floating dtype

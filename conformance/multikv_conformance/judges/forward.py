@@ -1,18 +1,16 @@
 """The forward level: a miniature's logits against transformers', and against the reference's."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import lru_cache
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
-from multikv_conformance.backends.candidate import Completed
-from multikv_conformance.backends.protocol.client import EngineBackend
-from multikv_conformance.backends.protocol.forward import EngineModel
 from multikv_conformance.judges.allocate import Stepped
 from multikv_conformance.judges.dirty import DirtyStore
-from multikv_conformance.judges.finding import Finding, Mismatch
-from multikv_contract import Options, Plan, Topology
+from multikv_conformance.verdict.finding import Finding, Mismatch
+from multikv_contract import Backend, Chunk, Index, Options, Plan, Store, Topology
 from multikv_models.forward import load_model
 from multikv_models.miniatures import Miniature
 
@@ -45,6 +43,14 @@ class Oracle:
         return [output[start : len(tokens)] for output in whole]
 
 
+class Engine(Protocol):
+    """A backend that runs the miniature itself."""
+
+    def store(self, topology: Topology, plan: Plan, index: Index, memory: Tensor) -> Store: ...
+
+    def outputs(self, chunks: Sequence[Chunk], pasts: Sequence[Sequence[int]]) -> list[Tensor]: ...
+
+
 class ForwardRun:
     """Runs steps of a miniature over a backend's store, or has an engine run them.
 
@@ -53,16 +59,15 @@ class ForwardRun:
 
     def __init__(
         self,
-        backend: Completed,
+        backend: Backend,
+        engine: Engine | None,
         topology: Topology,
         options: Options,
         plan: Plan,
         oracle: Oracle,
         reference: dict[Tokens, Tensor],
     ) -> None:
-        self._engine, self._device = None, backend.device
-        if isinstance(backend.part, EngineBackend) and backend.part.runs_models:
-            self._engine = EngineModel(backend.part, oracle.miniature, options)
+        self._engine, self._device = engine, backend.device
         open_store = self._engine.store if self._engine else None
         self._dirty = DirtyStore(backend, topology, options, plan, open_store)
         self._oracle, self._reference = oracle, reference

@@ -5,7 +5,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, cast
 
-from multikv_conformance.judges.finding import differences, mismatch
+from multikv_conformance.answers import COUNTS, index_answer
+from multikv_conformance.verdict.finding import differences, mismatch
 from multikv_contract import (
     FlatIndex,
     GroupId,
@@ -18,14 +19,6 @@ from multikv_contract import (
 )
 from multikv_contract.case import ExpectedEntry, ExpectedIndex
 
-COUNTS = {
-    "size": "size counts the caches of both payloads",
-    "num_groups": "num_groups counts the group ids of every cache, states included",
-    "num_published_groups": "num_published_groups counts the groups of the plan",
-    "num_paged_groups": "num_paged_groups counts the group ids of the paged caches only",
-    "num_paged": "num_paged counts the paged caches",
-    "num_recurrent": "num_recurrent counts the states",
-}
 _FIELDS = {
     "name": "entries stand in group order, then in each group's own order, one for each cache",
     "group": "an entry's group is the one that holds its cache in the plan",
@@ -36,23 +29,6 @@ _SLOTS = {
     "paged": "a paged slot counts only paged caches",
     "recurrent": "a recurrent slot counts only states, by ascending layer",
 }
-
-
-def index_answer(index: Index) -> ExpectedIndex:
-    """An index, as a golden file states it."""
-    entries = [
-        {
-            "name": entry.name,
-            "group": entry.group.value,
-            "layer": entry.layer,
-            "payload": entry.payload,
-            "slot": entry.slot.value,
-        }
-        for entry in index.entries
-    ]
-    return cast(
-        ExpectedIndex, {name: getattr(index, name) for name in COUNTS} | {"entries": entries}
-    )
 
 
 def compare_index(expected: ExpectedIndex, index: Index) -> None:

@@ -3,9 +3,9 @@
 from collections import Counter
 from dataclasses import replace
 
-from multikv_conformance.judges.finding import Finding, Mismatch, mismatch
-from multikv_conformance.judges.measures import pools_of
 from multikv_conformance.judges.overlap import first_overlap
+from multikv_conformance.measures import pools_of
+from multikv_conformance.verdict.finding import Finding, Mismatch, mismatch
 from multikv_contract import Cache, Group, Options, Plan, StateCache, Topology
 from multikv_reference.sizes import blocks_per_request, content_bytes, retention
 

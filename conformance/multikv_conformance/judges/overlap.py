@@ -5,7 +5,7 @@ from itertools import pairwise
 from math import lcm
 from typing import NamedTuple
 
-from multikv_conformance.judges.measures import pools_of
+from multikv_conformance.measures import pools_of
 from multikv_contract import Plan
 from multikv_reference.sizes import classes
 

@@ -10,9 +10,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from multikv_conformance.judges.allocate import Stepped
-from multikv_conformance.judges.finding import Finding, Mismatch, mismatch
-from multikv_conformance.judges.measures import pools_of
 from multikv_conformance.judges.tags import Ints
+from multikv_conformance.measures import pools_of
+from multikv_conformance.verdict.finding import Finding, Mismatch, mismatch
 from multikv_contract import PagedCache, Plan
 from multikv_reference.sizes import content_bytes, heads, row_bytes
 

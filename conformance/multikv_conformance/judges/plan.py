@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any, cast
+from typing import Any
 
 from multikv_conformance.judges.changes import plan_changes
-from multikv_conformance.judges.finding import Mismatch, Path, differences, field_name, mismatch
+from multikv_conformance.verdict.finding import Mismatch, Path, differences, field_name, mismatch
 from multikv_contract import Cache, Case, Expect, Plan, PlanRefused, StateCache
 from multikv_contract.formats import to_json
 from multikv_reference.sizes import ceil_div, content_bytes, page_bytes
@@ -25,12 +25,6 @@ _RULES = {
     "stride": "The layout sets the stride, which includes all padding.",
     "bytes": "A page is the cache's content and padding; a state's does not grow with its block.",
 }
-
-
-def plan_answer(answer: Plan | PlanRefused) -> Expect:
-    """A plan or a refusal, as a golden file states it."""
-    found = {"plan": to_json(answer)} if isinstance(answer, Plan) else {"error": answer.code}
-    return cast(Expect, found)
 
 
 def compare_plan(case: Case, expect: Expect, answer: Plan | PlanRefused) -> None:

@@ -5,10 +5,9 @@ from functools import partial
 
 import torch
 
-from multikv_conformance.backends.candidate import REFERENCE
-from multikv_conformance.judges.finding import mismatch
 from multikv_conformance.judges.overlap import first_overlap
 from multikv_conformance.judges.tags import key_dim
+from multikv_conformance.verdict.finding import mismatch
 from multikv_contract import (
     Backend,
     Chunk,
@@ -24,6 +23,7 @@ from multikv_contract import (
     Unsupported,
 )
 from multikv_contract.formats import to_json
+from multikv_reference import ReferenceBackend
 from multikv_reference.sizes import heads
 
 _PAGED, _RECURRENT = ("write", "pool", "select", "attend"), ("taps", "delta")
@@ -45,7 +45,8 @@ def check_overlap_refused(backend: Backend, topology: Topology, plan: Plan, size
 def check_slots_refused(backend: Backend, topology: Topology, options: Options, plan: Plan) -> None:
     """Each operation is given a slot of each kind that it does not take."""
     store = _open(backend, topology, plan, options.memory_bytes)
-    index, allocator = REFERENCE.index(topology, plan), REFERENCE.allocator(plan, options)
+    reference = ReferenceBackend()
+    index, allocator = reference.index(topology, plan), reference.allocator(plan, options)
     allocator.admit("a", (1,))
     store.begin(allocator.step([Chunk("a", (1,))]))
     rule = "An operation takes one kind of slot, and only pool reads a ring."

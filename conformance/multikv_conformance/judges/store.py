@@ -16,9 +16,9 @@ from torch import Tensor
 
 from multikv_conformance.judges.allocate import Stepped
 from multikv_conformance.judges.dirty import DirtyStore
-from multikv_conformance.judges.finding import mismatch
 from multikv_conformance.judges.placement import Placement
 from multikv_conformance.judges.tags import Ints, key_dim, number_bits, tag_numbers, tagged_rows
+from multikv_conformance.verdict.finding import mismatch
 from multikv_contract import (
     Backend,
     KvCache,

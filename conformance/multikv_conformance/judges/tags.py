@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from multikv_conformance.judges.ledger import History
+from multikv_conformance.trace.ledger import History
 from multikv_contract import KvCache, PagedCache
 from multikv_reference.sizes import head_width, heads
 

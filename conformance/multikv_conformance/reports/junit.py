@@ -3,7 +3,8 @@
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
 from multikv_conformance.reports import text
-from multikv_conformance.reports.results import Run
+from multikv_conformance.verdict.results import Run
+from multikv_conformance.verdict.words import printable
 
 
 def junit(run: Run) -> str:
@@ -15,7 +16,7 @@ def junit(run: Run) -> str:
         suite = SubElement(
             root,
             "testsuite",
-            name=text.printable(backend),
+            name=printable(backend),
             tests=str(len(results)),
             failures=str(statuses.count("failed")),
             errors="0",
@@ -23,14 +24,14 @@ def junit(run: Run) -> str:
         )
         properties = SubElement(suite, "properties")
         for name, value in run.facts.items():
-            SubElement(properties, "property", name=name, value=text.printable(value))
+            SubElement(properties, "property", name=name, value=printable(value))
         for result in results:
             names = {"classname": f"{result.level}.{result.row}", "name": result.name}
             case = SubElement(suite, "testcase", names, time=f"{result.seconds:.3f}")
             if result.status == "failed" and result.finding is not None:
-                message = text.printable(result.finding.difference)
+                message = printable(result.finding.difference)
                 SubElement(case, "failure", message=message).text = text.failure(result)
             elif result.status in ("skipped", "known"):
-                SubElement(case, "skipped", message=text.printable(result.reason))
+                SubElement(case, "skipped", message=printable(result.reason))
     indent(root)
     return tostring(root, encoding="unicode", xml_declaration=True) + "\n"

@@ -3,7 +3,8 @@
 import re
 
 from multikv_conformance.reports import text
-from multikv_conformance.reports.results import Run
+from multikv_conformance.verdict.results import Run
+from multikv_conformance.verdict.words import printable
 from multikv_contract import LEVELS
 
 
@@ -13,7 +14,7 @@ def markdown(run: Run) -> str:
     for backend in run.backends:
         rows = [["", *LEVELS], ["---"] * (len(LEVELS) + 1)]
         rows += [[row, *map(text.cell, cells)] for row, cells in run.table(backend).items()]
-        name = text.printable(backend)
+        name = printable(backend)
         parts.append(f"### {_fence(name, 1)} {name} {_fence(name, 1)}")
         parts.append("\n".join(f"| {' | '.join(row)} |" for row in rows))
     parts.append(_block("\n".join([text.facts(run), *text.remarks(run)])))

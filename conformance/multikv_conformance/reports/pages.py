@@ -3,7 +3,8 @@
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from multikv_conformance.reports import text
-from multikv_conformance.reports.results import Run
+from multikv_conformance.verdict.results import Run
+from multikv_conformance.verdict.words import printable
 from multikv_contract import LEVELS
 
 
@@ -15,7 +16,7 @@ def render(template: str, **values: object) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters |= {"printable": text.printable, "cell": text.cell}
+    environment.filters |= {"printable": printable, "cell": text.cell}
     return environment.get_template(template).render(values)
 
 

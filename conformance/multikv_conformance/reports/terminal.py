@@ -6,10 +6,11 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from multikv_conformance.reports import text
+from multikv_conformance.verdict.words import printable
 from multikv_contract import LEVELS
 
 if TYPE_CHECKING:
-    from multikv_conformance.reports.results import Run
+    from multikv_conformance.verdict.results import Run
 
 
 def columns(rows: Sequence[Sequence[object]], indent: str = "") -> str:
@@ -20,7 +21,7 @@ def columns(rows: Sequence[Sequence[object]], indent: str = "") -> str:
     a     1,024
     bc        8
     """
-    cells = [[f"{c:,}" if isinstance(c, int) else text.printable(str(c)) for c in r] for r in rows]
+    cells = [[f"{c:,}" if isinstance(c, int) else printable(str(c)) for c in r] for r in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     sides = [">" if isinstance(cell, int) else "<" for cell in rows[-1]]
     form = "  ".join(f"{{:{side}{width}}}" for side, width in zip(sides, widths, strict=True))

@@ -1,25 +1,15 @@
-"""The words of a report, whatever its format. Users' text is made printable here."""
+"""The words of a report, whatever its format."""
 
 from __future__ import annotations
 
 from collections import Counter
 from typing import TYPE_CHECKING
 
+from multikv_conformance.verdict.finding import BEHAVIOURS
+from multikv_conformance.verdict.words import listed, printable
+
 if TYPE_CHECKING:
-    from multikv_conformance.reports.results import Result, Run, Status
-
-_MOST_CHANGES = 12
-
-
-def printable(text: str) -> str:
-    r"""Text that cannot move a terminal's cursor, start a line or reorder its neighbours.
-
-    >>> print(printable("a\x1b[2J\nb é"))
-    a\x1b[2J\nb é
-    """
-    if text.isprintable():
-        return text
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+    from multikv_conformance.verdict.results import Result, Run, Status
 
 
 def cell(statuses: Counter[Status]) -> str:
@@ -30,12 +20,6 @@ def cell(statuses: Counter[Status]) -> str:
     words: dict[Status, str] = {"failed": "FAIL", "passed": "ok", "skipped": "skip"}
     words |= {"known": "known", "fixed": "fixed"}
     return ", ".join(f"{statuses[s]} {word}" for s, word in words.items() if statuses[s]) or "-"
-
-
-def listed(changes: tuple[str, ...] | list[str], most: int = _MOST_CHANGES) -> list[str]:
-    """The first changes, and how many more there are."""
-    more = len(changes) - most
-    return [*changes[:most], *([f"and {more} more"] if more > 0 else [])]
 
 
 def failure(result: Result) -> str:
@@ -57,14 +41,15 @@ def remarks(run: Run) -> list[str]:
         if result.status == "fixed":
             lines.append(f"{result.backend}: {result.case} is a known failure, but passes now")
     for backend in run.backends:
-        counts = sum(
-            (Counter(r.counts) for r in run.results if r.backend == backend), Counter[str]()
+        notes = run.notes_of(backend)
+        own = listed(
+            [f"{n} cases skipped or cut short: {k}" for k, n in notes.skipped.most_common()]
         )
-        skips = [
-            f"{n} generated cases {k}" for k, n in counts.most_common() if k.startswith("skipped: ")
-        ]
-        notes = [key for key in counts if key.startswith("note: ")]
-        lines += [f"{backend}: {line}" for line in (*listed(skips), *listed(notes))]
+        own += listed([f"warning: {warning}" for warning in dict.fromkeys(notes.warnings)])
+        own += listed([f"note: {change}" for change in dict.fromkeys(notes.departures)])
+        seen = [f"{notes.seen[name]:,} {name}" for name in BEHAVIOURS if notes.seen[name]]
+        own += [f"seen: {', '.join(seen)}"] if seen else []
+        lines += [f"{backend}: {line}" for line in own]
     return [printable(line) for line in (*lines, *run.notes)]
 
 

@@ -1,11 +1,11 @@
 """Every check of a run."""
 
 import json
-from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
+from itertools import product
 from typing import TYPE_CHECKING
 
 from multikv_conformance.backends.candidate import Candidate
@@ -14,13 +14,15 @@ from multikv_conformance.cases.overlaps import MEMORY_BYTES, near_overlaps
 from multikv_conformance.cases.topologies import AWKWARD
 from multikv_conformance.golden.check import golden_trial
 from multikv_conformance.golden.shipped import shipped_cases
-from multikv_conformance.judges.cost import check_search, needless_cost
-from multikv_conformance.judges.finding import Mismatch
-from multikv_conformance.judges.notes import departures
-from multikv_conformance.judges.trial import Trial, levels_of
+from multikv_conformance.runner.check import Check
+from multikv_conformance.runner.cost import check_search, departures, needless_cost
+from multikv_conformance.runner.explore import Exploration
+from multikv_conformance.runner.trial import Trial, levels_of
 from multikv_conformance.suite.settings import Settings
 from multikv_conformance.suite.share import named_cases, own_cases, usual_packing
+from multikv_conformance.verdict.finding import Mismatch, Notes
 from multikv_contract import LEVELS, Level, Topology, Unsupported
+from multikv_models.miniatures import MINIATURES
 from multikv_models.own.config import shipped_miniatures
 
 if TYPE_CHECKING:
@@ -33,22 +35,10 @@ _GENERATED: dict[Level, tuple[int, int, int]] = {
     "allocate": (3, 16, 25),
     "store": (2, 8, 6),
 }
+# By whether a backend schedules: rounds, generated checks in each, and workloads in each check.
+_WORKLOADS = {False: (1, 2, 4), True: (3, 10, 25)}
 _ARITHMETIC = ((AWKWARD, "short"), (BROAD, "short"), (WIDE, "long-chunks"), (LONG, "long-context"))
 _OVERLAPS = 600
-
-
-@dataclass(frozen=True)
-class Check:
-    """`run` raises `Mismatch` or `Unsupported`, and returns counts for the report."""
-
-    row: str
-    level: Level
-    name: str
-    run: Callable[[], Counter[str] | None]
-
-    @property
-    def case(self) -> str:
-        return f"{self.row}/{self.level}/{self.name}"
 
 
 def catalogue(candidate: Candidate, settings: Settings) -> list[Check]:
@@ -56,7 +46,7 @@ def catalogue(candidate: Candidate, settings: Settings) -> list[Check]:
     checks: list[Check] = []
     for level in (level for level in LEVELS if level in settings.levels):
         if level not in candidate.levels:
-            checks.append(Check("all", level, "all", partial(_not_implemented, level)))
+            checks.append(Check(candidate, "all", level, "all", partial(_not_implemented, level)))
         elif candidate.slow and level in ("plan", "index"):  # no kernel runs there
             continue
         elif settings.model is not None:
@@ -64,11 +54,18 @@ def catalogue(candidate: Candidate, settings: Settings) -> list[Check]:
         else:
             checks += _named(candidate, settings, level)
             if level == "index":
-                checks.append(Check("awkward", level, "empty-group", partial(_stage, candidate)))
+                checks.append(
+                    Check(candidate, "awkward", level, "empty-group", partial(_stage, candidate))
+                )
             checks += _arithmetic(candidate) if level == "store" else ()
             checks += _refusals(candidate) if level == "store" and not candidate.slow else ()
             checks += _golden(candidate, settings, level)
             checks += _generated(candidate, settings, level)
+            checks += (
+                _workloads(candidate, settings)
+                if level == "allocate" and not candidate.slow
+                else ()
+            )
     return checks
 
 
@@ -79,7 +76,7 @@ def _not_implemented(level: Level) -> None:
 def _named(candidate: Candidate, settings: Settings, level: Level) -> Iterator[Check]:
     for named in named_cases(candidate, settings.thorough, level):
         trial = partial(named.trial, candidate, settings.judge)
-        yield Check(named.topology.name, level, named.name, partial(_run, trial, level))
+        yield Check(candidate, named.topology.name, level, named.name, partial(_run, trial, level))
 
 
 def own_model(config: str) -> "OwnModel | None":
@@ -103,24 +100,25 @@ def _of_model(
     for named in own_cases(model.topology, candidate, settings.thorough, level):
         trial = partial(named.trial, candidate, settings.judge)
         run = partial(_run_own, trial, model) if level == "forward" else partial(_run, trial, level)
-        yield Check(named.topology.name, level, named.name, run)
+        yield Check(candidate, named.topology.name, level, named.name, run)
 
 
 def _run_own(make_trial: Callable[[], Trial], model: "OwnModel") -> None:
-    from multikv_conformance.judges.own_model import judge_own_model
+    from multikv_conformance.runner.own_model import judge_own_model
 
     trial = make_trial()
     with _without_reproducer(trial, "forward"):
         judge_own_model(trial, model)
 
 
-def _run(make_trial: Callable[[], Trial], level: Level) -> Counter[str]:
+def _run(make_trial: Callable[[], Trial], level: Level) -> Notes:
     trial = make_trial()
-    trial.run(level)
-    if level != "plan":
-        return Counter()
-    check_search(trial)
-    return Counter([*needless_cost(trial), *departures(trial)])
+    notes = trial.run(level)
+    if level == "plan":
+        check_search(trial)
+        notes.warnings += needless_cost(trial)
+        notes.departures += departures(trial)
+    return notes
 
 
 @contextmanager
@@ -146,13 +144,17 @@ def _stage(candidate: Candidate) -> None:
 def _arithmetic(candidate: Candidate) -> Iterator[Check]:
     def run(topology: Topology, scenario: str) -> None:
         from multikv_conformance.judges.arithmetic import check_arithmetic
+        from multikv_conformance.runner.replay import steps
 
         trial = replace(usual_packing(topology, candidate), scenario=scenario).trial(candidate)
         with _without_reproducer(trial):
-            check_arithmetic(trial)
+            stepped, narrows = (each for _, each in steps(trial)), not candidate.is_engine
+            check_arithmetic(candidate.backend, trial.case, trial.plan, stepped, narrows=narrows)
 
     for topology, scenario in _ARITHMETIC:
-        yield Check(topology.name, "store", "arithmetic", partial(run, topology, scenario))
+        yield Check(
+            candidate, topology.name, "store", "arithmetic", partial(run, topology, scenario)
+        )
 
 
 def _refusals(candidate: Candidate) -> Iterator[Check]:
@@ -175,8 +177,8 @@ def _refusals(candidate: Candidate) -> Iterator[Check]:
             raise Unsupported("an engine is sent only valid input")
         check()
 
-    yield Check("awkward", "store", "overlapping-pages", partial(run, overlaps))
-    yield Check("awkward", "store", "wrong-slots", partial(run, slots))
+    yield Check(candidate, "awkward", "store", "overlapping-pages", partial(run, overlaps))
+    yield Check(candidate, "awkward", "store", "wrong-slots", partial(run, slots))
 
 
 def _golden(candidate: Candidate, settings: Settings, level: Level) -> Iterator[Check]:
@@ -184,25 +186,35 @@ def _golden(candidate: Candidate, settings: Settings, level: Level) -> Iterator[
         for name, case in shipped_cases().items():
             if level in levels_of(case):
                 run = partial(golden_trial(case, candidate).run, level)
-                yield Check(case.topology.name, level, f"golden-{name}", run)
+                yield Check(candidate, case.topology.name, level, f"golden-{name}", run)
 
 
 def _generated(candidate: Candidate, settings: Settings, level: Level) -> Iterator[Check]:
-    def explore(seed: int) -> Counter[str]:
-        from multikv_conformance.cases.explore import Exploration
-
-        exploration = Exploration(candidate, settings.judge, seed)
-        if moves:
-            exploration.life_cycles(level, examples, moves)
-        else:
-            exploration.plans(level, examples)
-        return exploration.counts
-
     checks, examples, moves = _GENERATED.get(level, (0, 0, 0))
     if candidate.slow:
         checks = min(checks, 1) if settings.thorough else 0
     elif settings.thorough:
         checks *= 5
     for number in range(checks):
-        run = partial(explore, settings.seed * 1000 + number)
-        yield Check("generated", level, f"part-{number}", run)
+        exploration = Exploration(candidate, settings.judge, settings.seed * 1000 + number)
+        run = partial(exploration.plans, level, examples)
+        if moves:
+            run = partial(exploration.life_cycles, level, examples, moves)
+        yield Check(candidate, "generated", level, f"part-{number}", run)
+
+
+def _workloads(candidate: Candidate, settings: Settings) -> Iterator[Check]:
+    """On each family's topology, and on generated ones. A scheduler of its own gets far more."""
+    parts, generated, examples = _WORKLOADS[candidate.backend.schedules]
+    shallow = [miniature.topology for miniature in MINIATURES.values() if not miniature.deep]
+    rounds = range(parts * (5 if settings.thorough else 1))
+    rows = [*shallow, *[None] * generated]
+    for seed, (part, (number, topology)) in enumerate(product(rounds, enumerate(rows))):
+        exploration = Exploration(candidate, settings.judge, settings.seed * 1000 + seed)
+        row, name = (
+            (topology.name, part)
+            if topology
+            else ("generated", part * generated + number - len(shallow))
+        )
+        run = partial(exploration.workloads, examples, topology)
+        yield Check(candidate, row, "allocate", f"workloads-{name}", run)

@@ -22,12 +22,12 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     config.stash[_WORKER] = worker
     config.add_cleanup(worker.close)
     parameters = []
-    for task in worker.tasks():
+    for check in worker.checks():
         # One worker takes all the backends of a check, which share the reference's run of it.
-        together = pytest.mark.xdist_group(str(zlib.crc32(task.check.case.encode())))
-        name = f"{task.order}-{task.check.case}"
-        parameters.append(pytest.param(task, id=name, marks=together))
-    metafunc.parametrize("task", parameters)
+        together = pytest.mark.xdist_group(str(zlib.crc32(check.case.encode())))
+        name = f"{check.order}-{check.case}"
+        parameters.append(pytest.param(check, id=name, marks=together))
+    metafunc.parametrize("check", parameters)
 
 
 @pytest.fixture

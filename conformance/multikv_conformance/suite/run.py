@@ -13,13 +13,13 @@ from typing import Any
 import pytest
 
 from multikv_conformance.backends.protocol.failure import ProtocolError
-from multikv_conformance.golden.files import case_text, write_atomically
 from multikv_conformance.interrupts import end_at_exit, held_interrupts
-from multikv_conformance.judges.finding import Finding
-from multikv_conformance.reports.results import Result, Run, versions, without_cascades
+from multikv_conformance.runner.check import Check, saved
 from multikv_conformance.suite.scratch import scratch_folder
 from multikv_conformance.suite.settings import Settings
-from multikv_conformance.suite.worker import Task, Worker
+from multikv_conformance.suite.worker import Worker, is_workload
+from multikv_conformance.verdict.finding import Finding
+from multikv_conformance.verdict.results import Result, Run, versions, without_cascades
 from multikv_contract.formats import from_json, to_json
 
 Progress = Callable[[int, int], None]
@@ -28,8 +28,8 @@ Progress = Callable[[int, int], None]
 class _Gatherer:
     """A pytest plug-in in the main process. A check with no result of its own has failed."""
 
-    def __init__(self, tasks: list[Task], progress: Progress) -> None:
-        self._tasks, self._progress = tasks, progress
+    def __init__(self, checks: list[Check], progress: Progress) -> None:
+        self._checks, self._progress = checks, progress
         self._results: dict[int, Result] = {}
         self._trouble = "its process ended first"
 
@@ -38,7 +38,7 @@ class _Gatherer:
         if report.when == "call" and encoded is not None:
             result = from_json(Result, json.loads(str(encoded)))
             self._results[result.order] = result
-            self._progress(len(self._results), len(self._tasks))
+            self._progress(len(self._results), len(self._checks))
         elif report.failed:
             self._trouble = report.longreprtext
 
@@ -51,14 +51,12 @@ class _Gatherer:
         return True
 
     def results(self) -> list[Result]:
-        return [self._results.get(task.order) or self._missing(task) for task in self._tasks]
+        return [self._results.get(check.order) or self._missing(check) for check in self._checks]
 
-    def _missing(self, task: Task) -> Result:
+    def _missing(self, check: Check) -> Result:
         lines = tuple(self._trouble.splitlines()[-8:])
-        finding = Finding(
-            task.check.level, "error", "the check did not finish", task.check.case, lines
-        )
-        return replace(task.blank, status="failed", finding=finding)
+        finding = Finding(check.level, "error", "the check did not finish", check.case, lines)
+        return replace(check.blank, status="failed", finding=finding)
 
 
 class _Starter:
@@ -99,11 +97,11 @@ def _results(
     settings: Settings, workers: int | None, remote: Sequence[str], progress: Progress
 ) -> list[Result]:
     with closing(Worker(settings)) as lister:
-        tasks = lister.tasks()
-    gatherer = _Gatherer(tasks, progress)
+        checks = lister.checks()
+    gatherer = _Gatherer(checks, progress)
     if workers is None:
-        workers = 0 if remote else _useful_workers(tasks)
-    if tasks:
+        workers = 0 if remote else _useful_workers(checks)
+    if checks:
         _run_pytest(settings, workers, remote, gatherer)
     return without_cascades(gatherer.results())
 
@@ -117,10 +115,11 @@ def _broken_engine(settings: Settings, error: ProtocolError) -> Result:
     return replace(blank, status="failed", finding=finding, again=again)
 
 
-def _useful_workers(tasks: list[Task]) -> int:
+def _useful_workers(checks: list[Check]) -> int:
     """A worker costs seconds and half a gibibyte, so it must have enough heavy checks to run."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    heavy = sum(task.check.level in ("store", "forward") for task in tasks)
+    heavy = sum(check.level in ("store", "forward") for check in checks)
+    heavy += 2 * sum(is_workload(c) and c.candidate.backend.schedules for c in checks)
     workers = min(cores or 1, heavy // 20, 4)
     return workers if workers > 1 else 0
 
@@ -164,7 +163,5 @@ def _with_reproducers(results: list[Result], settings: Settings, folder: Path) -
                 )
             else:
                 suffix = f"-{len(reported)}" if len(reported) > 1 else ""
-                path = folder / f"{result.row}-{result.level}{suffix}.json"
-                write_atomically(path, case_text(result.reproducer))
-                result = result.replayed_by(str(path))
+                result = saved(result, folder / f"{result.row}-{result.level}{suffix}.json")
         yield result

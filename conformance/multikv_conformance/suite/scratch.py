@@ -8,9 +8,8 @@ from contextlib import contextmanager
 
 @contextmanager
 def scratch_folder(**variables: str) -> Iterator[str]:
-    """A folder that also takes hypothesis's files. The variables are set while it lasts."""
+    """A folder for pytest. The variables are set while it lasts."""
     with tempfile.TemporaryDirectory() as folder:
-        variables["HYPOTHESIS_STORAGE_DIRECTORY"] = folder
         before = {name: os.environ.get(name) for name in variables}
         os.environ.update(variables)
         try:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from multikv_conformance.judges.trial import Judge
+from multikv_conformance.runner.trial import Judge
 from multikv_contract import LEVELS, Level
 
 
@@ -11,6 +11,7 @@ class Settings:
     """`backends` are pairs such as ("--backend", "optimized"). `cases` and `known` are globs.
 
     `model` is a user's config as JSON text. The suite then runs on its miniature alone.
+    `traces` is a folder.
     """
 
     backends: tuple[tuple[str, str], ...]
@@ -22,3 +23,4 @@ class Settings:
     shard: tuple[int, int] = (1, 1)
     known: dict[str, str] = field(default_factory=dict)
     model: str | None = None
+    traces: str | None = None

@@ -15,9 +15,9 @@ from multikv_conformance.cases.buckets import (
 )
 from multikv_conformance.cases.large import LONG, MANY, VAST, VAST_MAX_LEN
 from multikv_conformance.cases.limits import LIMITS
-from multikv_conformance.cases.named import Named, with_equal_pages
 from multikv_conformance.cases.scenarios import SCENARIOS
 from multikv_conformance.cases.topologies import AWKWARD, FAR_APART, ONE_TOKEN, PROMOTED
+from multikv_conformance.runner.named import Named, with_equal_pages
 from multikv_contract import Layout, Level, Policy, Topology
 from multikv_models.miniatures import MINIATURES
 from multikv_reference.optimal import MOST_CACHES

@@ -1,36 +1,19 @@
 """One process's share of a run: its candidates, and what has failed in it so far."""
 
 import json
-from collections import Counter
-from dataclasses import dataclass, replace
+import re
+from dataclasses import replace
 from fnmatch import fnmatchcase
+from pathlib import Path
 
-from multikv_conformance.backends.candidate import Candidate
 from multikv_conformance.backends.loading import load_candidate
-from multikv_conformance.cases.shrink import is_small, shrink
-from multikv_conformance.judges.finding import Mismatch
-from multikv_conformance.judges.trial import Trial
-from multikv_conformance.reports.results import Result, blocked_by
-from multikv_conformance.suite.catalogue import Check, catalogue
+from multikv_conformance.files import write_atomically
+from multikv_conformance.runner.check import Check
+from multikv_conformance.suite.catalogue import catalogue
 from multikv_conformance.suite.settings import Settings
-from multikv_contract import LEVELS, Case, Level
+from multikv_conformance.verdict.results import Result, blocked_by
+from multikv_contract import LEVELS, Level
 from multikv_contract.formats import to_json
-
-
-@dataclass(frozen=True)
-class Task:
-    """`order` is the check's place in the whole run, which is the same in every process."""
-
-    candidate: Candidate
-    check: Check
-    order: int
-
-    @property
-    def blank(self) -> Result:
-        """Its result, before it has run."""
-        name, check = self.candidate.backend.name, self.check
-        arguments = self.candidate.arguments
-        return Result(name, arguments, check.row, check.level, check.name, order=self.order)
 
 
 class Worker:
@@ -39,30 +22,34 @@ class Worker:
         self._candidates = [load_candidate(arguments) for arguments in settings.backends]
         self._first_failure: dict[tuple[str, str], Level] = {}
 
-    def tasks(self) -> list[Task]:
-        """The selected checks of this shard. The backends take each check one after another."""
+    def checks(self) -> list[Check]:
+        """The selected checks of this shard. The backends take each one after another."""
         settings = self._settings
-        by_case: dict[str, list[tuple[Candidate, Check]]] = {}
+        by_case: dict[str, list[Check]] = {}
         for candidate in self._candidates:
             for check in catalogue(candidate, settings):
                 if any(matches(check.case, glob) for glob in settings.cases or ["*"]):
-                    by_case.setdefault(check.case, []).append((candidate, check))
-        cases = sorted(by_case.values(), key=lambda pairs: LEVELS.index(pairs[0][1].level))
+                    by_case.setdefault(check.case, []).append(check)
+        cases = sorted(by_case.values(), key=lambda checks: LEVELS.index(checks[0].level))
         number, shards = settings.shard
-        pairs = [pair for pairs in cases[number - 1 :: shards] for pair in pairs]
-        return [Task(*pair, order) for order, pair in enumerate(pairs)]
+        checks = [check for checks in cases[number - 1 :: shards] for check in checks]
+        return [replace(check, order=order) for order, check in enumerate(checks)]
 
-    def run(self, task: Task) -> Result:
-        candidate, check = task.candidate, task.check
-        blank = task.blank
+    def run(self, check: Check) -> Result:
+        candidate, blank, settings = check.candidate, check.blank, self._settings
         failed = self._first_failure.get(candidate.arguments)
         if failed and LEVELS.index(failed) < LEVELS.index(check.level):
             return replace(blank, status="skipped", reason=blocked_by(failed))
-        if failed == check.level and _is_costly(check) and not self._settings.thorough:
+        if failed == check.level and _is_costly(check) and not settings.thorough:
             return replace(blank, status="skipped", reason=f"the level {failed} has failed already")
-        listed = [why for glob, why in self._settings.known.items() if matches(check.case, glob)]
-        is_first = failed != check.level and not listed
-        result = blank.of(lambda: self._judge(task, shrinks=is_first))
+        listed = [why for glob, why in settings.known.items() if matches(check.case, glob)]
+        lines: list[str] | None = [] if settings.traces and check.level == "allocate" else None
+        result = check.result(
+            settings.judge, shrinks=failed != check.level and not listed, lines=lines
+        )
+        if settings.traces and lines:
+            name = re.sub(r"[^\w.]+", "-", f"{blank.backend:.60} {check.row:.60} {check.name}")
+            write_atomically(Path(settings.traces, f"{check.order}-{name}.jsonl"), "".join(lines))
         if listed and result.status != "skipped" and not candidate.stopped:
             return replace(result, status="known" if result.finding else "fixed", reason=listed[0])
         if result.status == "failed":
@@ -77,26 +64,14 @@ class Worker:
     def encode(result: Result) -> str:
         return json.dumps(to_json(result))
 
-    def _judge(self, task: Task, *, shrinks: bool) -> Counter[str] | None:
-        try:
-            return task.check.run()
-        except Mismatch as failure:
-            if not shrinks or failure.case is None or _is_kept_whole(task.check, failure.case):
-                raise
-            raise shrink(
-                failure, Trial(failure.case, task.candidate, self._settings.judge)
-            ) from None
 
-
-def _is_kept_whole(check: Check, case: Case) -> bool:
-    """A model needs all its caches, and a small named topology reads best as it is."""
-    is_named = check.row != "generated" and not case.events
-    return check.level == "forward" or (is_named and is_small(case))
+def is_workload(check: Check) -> bool:
+    return check.name.startswith("workloads-")
 
 
 def _is_costly(check: Check) -> bool:
     """The other checks take milliseconds, and show how far a failure reaches."""
-    return check.level in ("store", "forward") or check.row == "generated"
+    return check.level in ("store", "forward") or check.row == "generated" or is_workload(check)
 
 
 def matches(case: str, glob: str) -> bool:

@@ -9,7 +9,8 @@ from multikv_conformance.backends.protocol.connection import Connection
 from multikv_conformance.backends.protocol.failure import ProtocolError
 from multikv_conformance.backends.protocol.fields import Field, Word
 from multikv_conformance.backends.protocol.index import AskedIndex, ListedIndex, index_json
-from multikv_conformance.backends.protocol.messages import in_full, read_plan, topology_json
+from multikv_conformance.backends.protocol.messages import in_full, topology_json
+from multikv_conformance.backends.protocol.scheduler import EngineScheduler
 from multikv_contract import (
     LEVELS,
     Allocator,
@@ -20,14 +21,17 @@ from multikv_contract import (
     OutOfMemory,
     Plan,
     Policy,
+    Serving,
     Store,
     Topology,
     Unsupported,
 )
+from multikv_contract.workload import Setting
 
 if TYPE_CHECKING:
     from torch import Tensor
 
+_SETTINGS = dict[str, tuple[Setting, ...]]
 _NAMED_POLICIES = tuple(policy for policy in get_args(Policy) if policy != "own")
 
 
@@ -69,10 +73,14 @@ class EngineBackend:
             self.layouts = _known_or_all(hello["layouts"], get_args(Layout))
         self.block_ids = hello["block_ids"].value
         self._features = hello["features"].texts() if hello["features"] else ()
+        if "scheduler" in self._features:
+            self.scheduler = self._scheduler
+            self.abilities = hello["abilities"].texts() if hello["abilities"] else ()
+            self.settings = hello["settings"].record(_SETTINGS) if hello["settings"] else {}
 
     def plan(self, topology: Topology, options: Options) -> Plan:
         fields = {"topology": topology_json(topology, self._features), "options": in_full(options)}
-        return read_plan(self.connection.ask("plan", fields, (IncompatiblePages, OutOfMemory)))
+        return self.connection.ask("plan", fields, (IncompatiblePages, OutOfMemory)).record(Plan)
 
     def index(self, topology: Topology, plan: Plan) -> Index:
         fields = {"topology": topology_json(topology, self._features), "plan": in_full(plan)}
@@ -84,6 +92,13 @@ class EngineBackend:
 
     def allocator(self, plan: Plan, options: Options) -> Allocator:
         return open_allocator(self.connection, plan, options)
+
+    def _scheduler(
+        self, topology: Topology, plan: Plan, options: Options, serving: Serving
+    ) -> EngineScheduler:
+        fields = in_full({"plan": plan, "options": options, "serving": serving})
+        fields["topology"] = topology_json(topology, self._features)
+        return EngineScheduler(self.connection, fields)
 
     def store(self, topology: Topology, plan: Plan, index: Index, memory: "Tensor") -> Store:
         """`memory` moves into a file that the engine maps."""
@@ -99,8 +114,8 @@ class EngineBackend:
         memory: "Tensor",
     ) -> Store:
         """`op` is `store`, or `model` with its further fields."""
-        from multikv_conformance.backends.pool import share_pool
         from multikv_conformance.backends.protocol.store import EngineStore
+        from multikv_conformance.memory import share_pool
 
         path = self.connection.folder / "pool"
         share_pool(memory, path)

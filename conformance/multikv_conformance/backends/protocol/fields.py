@@ -6,9 +6,12 @@ from dataclasses import dataclass, replace
 from typing import TypeVar
 
 from multikv_conformance.backends.protocol.failure import ProtocolError
+from multikv_contract import BadInput
+from multikv_contract.formats import from_answer
 from multikv_contract.limits import MAX_INTEGER
 
 Word = TypeVar("Word", bound=str)
+T = TypeVar("T")
 _RULE = "Each field of a message has the type that docs/protocol.md gives it."
 
 
@@ -71,6 +74,14 @@ class Field:
         if self.value not in words:
             raise self.wrong(f"one of {', '.join(words)}")
         return words[words.index(self.value)]
+
+    def record(self, kind: type[T]) -> T:
+        try:
+            return from_answer(kind, self.value)
+        except BadInput as error:
+            raise ProtocolError(
+                self.subject, whole_text(str(error.inside(self.path))), _RULE
+            ) from None
 
     def wrong(self, expected: str) -> ProtocolError:
         got = json.dumps(self.value) if self else "nothing"

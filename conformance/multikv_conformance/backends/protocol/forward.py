@@ -9,9 +9,19 @@ from torch import Tensor
 from multikv_conformance.backends.protocol.client import EngineBackend
 from multikv_conformance.backends.protocol.messages import in_full
 from multikv_conformance.backends.protocol.store import ask_for_tensors
-from multikv_conformance.golden.export import model_files
+from multikv_conformance.backends.protocol.tensors import tensors_bytes
 from multikv_contract import Chunk, Index, Options, Plan, Store, Topology
+from multikv_models.forward import load_model
 from multikv_models.miniatures import VOCABULARY, Miniature
+
+
+def model_files(miniature: Miniature) -> dict[str, bytes]:
+    """The config, with every default filled in, and the weights."""
+    model = load_model(miniature)
+    return {
+        "config.json": model.model.config.to_json_string(use_diff=False).encode(),
+        "model.safetensors": tensors_bytes(model.state_dict()),
+    }
 
 
 class EngineModel:

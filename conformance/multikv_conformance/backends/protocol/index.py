@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+from multikv_conformance.answers import COUNTS
 from multikv_conformance.backends.protocol.connection import Connection
 from multikv_conformance.backends.protocol.fields import Field
 from multikv_conformance.backends.protocol.messages import (
@@ -11,7 +12,6 @@ from multikv_conformance.backends.protocol.messages import (
     read_table,
     tables_json,
 )
-from multikv_conformance.judges.index import COUNTS
 from multikv_contract import (
     Container,
     Entry,

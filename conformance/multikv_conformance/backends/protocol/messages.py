@@ -1,42 +1,27 @@
 """The contract's values as the parts of a message, and back."""
 
-import dataclasses
 from collections.abc import Collection, Sequence
 from typing import Any, get_args
 
 from multikv_conformance.backends.protocol.fields import Field
 from multikv_contract import (
     Copy,
-    Group,
     GroupId,
-    GroupKeep,
     Location,
-    Page,
     PagedSlot,
     Payload,
-    Plan,
     RecurrentSlot,
     Step,
     Table,
     Topology,
 )
+from multikv_contract.formats import to_json
 from multikv_contract.limits import MAX_BLOCK_ID, MAX_TABLE_CELLS
 
 
 def in_full(value: object) -> Any:
-    """A record as JSON, with its defaults filled in and its fields of no value left out.
-
-    >>> from multikv_contract import Chunk
-    >>> in_full(Chunk("a", (7, 8)))
-    {'request': 'a', 'tokens': [7, 8], 'drafts': 0}
-    """
-    if dataclasses.is_dataclass(value):
-        value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-    if isinstance(value, dict):
-        return {key: in_full(item) for key, item in value.items() if item is not None}
-    if isinstance(value, (list, tuple)):
-        return [in_full(item) for item in value]
-    return value
+    """A record as JSON, with its defaults filled in."""
+    return to_json(value, defaults=True)
 
 
 def topology_json(topology: Topology, features: Collection[str]) -> dict[str, Any]:
@@ -44,35 +29,6 @@ def topology_json(topology: Topology, features: Collection[str]) -> dict[str, An
     if "borrows" not in features or not topology.borrows:
         del fields["borrows"]
     return fields
-
-
-def read_plan(plan: Field) -> Plan:
-    plan = plan.about("pool")
-    groups = [_group(group.about(f"group {n}")) for n, group in enumerate(plan["groups"].items())]
-    return Plan(
-        groups=tuple(groups),
-        block_bytes=plan["block_bytes"].count_or_none(),
-        num_blocks=plan["num_blocks"].count_or_none(),
-        capacity_tokens=plan["capacity_tokens"].count(),
-        pages={name: _page(plan["pages"][name].about(name)) for name in plan["pages"].names()},
-    )
-
-
-def _group(group: Field) -> Group:
-    keeps: tuple[GroupKeep, ...] = get_args(GroupKeep)
-    return Group(
-        caches=group["caches"].texts(),
-        keep=group["keep"].one_of(keeps),
-        span=group["span"].count_or_none(1),
-        block_tokens=group["block_tokens"].count(1),
-        blocks_per_request=group["blocks_per_request"].count(),
-        block_bytes=group["block_bytes"].count_or_none(),
-        num_blocks=group["num_blocks"].count_or_none(),
-    )
-
-
-def _page(page: Field) -> Page:
-    return Page(**{name: page[name].count() for name in ("offset", "stride", "bytes")})
 
 
 def location_json(location: Location) -> dict[str, Any]:

@@ -48,13 +48,8 @@ def read_sent_plan(request: Field) -> Plan:
     return plan
 
 
-def read_chunk(chunk: Field) -> Chunk:
-    tokens, drafts = tuple(chunk["tokens"].counts()), chunk["drafts"].count_or_none()
-    return Chunk(chunk["request"].text(), tokens, drafts or 0)
-
-
 def read_chunks(request: Field) -> tuple[Chunk, ...]:
-    return tuple(map(read_chunk, request["chunks"].items()))
+    return request["chunks"].record(tuple[Chunk, ...])
 
 
 class Opened(Generic[T]):

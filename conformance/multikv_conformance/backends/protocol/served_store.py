@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, NamedTuple
 import torch
 from torch import Tensor
 
-from multikv_conformance.backends.pool import MOST_FILLED, shared_pool
 from multikv_conformance.backends.protocol.fields import Field
 from multikv_conformance.backends.protocol.messages import read_step, step_json
 from multikv_conformance.backends.protocol.requests import Opened, read_chunks, read_planned
 from multikv_conformance.backends.protocol.tensors import TensorFile, tensors_bytes
+from multikv_conformance.memory import MOST_FILLED, shared_pool
 from multikv_contract import (
     Backend,
     Index,

@@ -4,7 +4,7 @@ import json
 import sys
 import traceback
 from collections.abc import Callable
-from functools import cached_property
+from functools import cached_property, partial
 from typing import IO, TYPE_CHECKING, Any
 
 from multikv_conformance.backends.candidate import Candidate
@@ -20,17 +20,17 @@ from multikv_conformance.backends.protocol.messages import (
 )
 from multikv_conformance.backends.protocol.requests import (
     Opened,
-    read_chunk,
     read_chunks,
     read_planned,
     read_sent_plan,
     record,
 )
-from multikv_conformance.golden.bounds import check_integers, require_few_blocks
+from multikv_conformance.bounds import check_integers, require_few_blocks
 from multikv_contract import (
     Allocator,
     BadInput,
     Batch,
+    Chunk,
     FlatIndex,
     GroupId,
     Index,
@@ -38,12 +38,17 @@ from multikv_contract import (
     MultikvError,
     Options,
     Plan,
+    Serving,
     Step,
+    Submit,
+    Tick,
     Topology,
     Unsupported,
     require,
+    trace,
 )
 from multikv_contract.errors import suggestion
+from multikv_contract.formats import to_json
 from multikv_contract.json_text import parse_json
 from multikv_contract.limits import MAX_INTEGER, MAX_TEXT_BYTES
 
@@ -82,6 +87,9 @@ class Server:
     def __init__(self, candidate: Candidate) -> None:
         self._candidate, self._backend = candidate, candidate.backend
         self._ops = {"hello", *(op for level in candidate.levels for op in _OPS[level].split())}
+        if self._backend.schedules:
+            self._ops ^= {*_OPS["allocate"].split(), "scheduler", "submit", "abort", "tick"}
+        self._scheduler: Opened[trace.Scheduler] = Opened("scheduler")
         self._index: Opened[Index] = Opened("index")
         self._allocator: Opened[Allocator] = Opened("allocator")
         self._plan: Opened[Plan] = Opened("allocator")
@@ -108,13 +116,15 @@ class Server:
         if request["protocol"].count() != VERSION:
             raise Unsupported(f"this release speaks protocol {VERSION}")
         candidate = self._candidate
-        return {
+        hello: dict[str, Any] = {
             "name": self._backend.name,
             "levels": candidate.levels,
             "policies": candidate.policies,
             "layouts": candidate.layouts,
-            "features": ["accessors", "borrows"],
-        } | ({"block_ids": "own"} if candidate.own_block_ids else {})
+            "features": ["accessors", "borrows", *["scheduler"] * self._backend.schedules],
+        }
+        hello |= in_full(self._backend.offer) if self._backend.schedules else {}
+        return hello | ({"block_ids": "own"} if candidate.own_block_ids else {})
 
     def plan(self, request: Field) -> Result:
         topology = record(request, "topology", Topology)
@@ -162,7 +172,7 @@ class Server:
         allocator = self._allocator()
         if not hasattr(allocator, "next_pass"):
             raise Unsupported("this allocator is not scheduled")
-        return {"tokens": allocator.next_pass(read_chunk(request["chunk"]))}
+        return {"tokens": allocator.next_pass(request["chunk"].record(Chunk))}
 
     def admit(self, request: Field) -> Result:
         prompt = tuple(request["prompt"].counts())
@@ -198,6 +208,21 @@ class Server:
                 for name in dict.fromkeys(request["requests"].texts())
             },
         }
+
+    def scheduler(self, request: Field) -> Result:
+        (topology, plan), options = read_planned(request), record(request, "options", Options)
+        serving = request["serving"].record(Serving)
+        make = partial(self._backend.scheduler, topology, plan, options, serving)
+        return {"header": to_json(self._scheduler.replace(make).header)}
+
+    def submit(self, request: Field) -> None:
+        self._scheduler().submit(request.record(Submit))
+
+    def abort(self, request: Field) -> None:
+        self._scheduler().abort(request["request"].text())
+
+    def tick(self, request: Field) -> Result:
+        return {"trace": to_json(list(self._scheduler().tick(request.record(Tick))))}
 
     def _method(self, op: str) -> Callable[[Field], Result]:
         if op not in self._ops:

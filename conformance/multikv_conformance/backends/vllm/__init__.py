@@ -1,37 +1,50 @@
-"""Real vLLM as a backend: its planner and its `KVCacheManager`, on a CPU. See docs/vllm.md."""
+"""Real vLLM as a backend: its planner and its scheduler, on a CPU. See docs/vllm.md."""
 
 from functools import partial
+from typing import get_args
 
-from multikv_conformance.backends.vllm.allocate import VllmAllocator
-from multikv_conformance.backends.vllm.known import recognising
+from multikv_conformance.backends.vllm import known
+from multikv_conformance.backends.vllm.config import settings_of
+from multikv_conformance.backends.vllm.known_workloads import kind_in_workload
 from multikv_conformance.backends.vllm.plan import probe_settings, vllm_plan
 from multikv_conformance.backends.vllm.probe import load_vllm
-from multikv_contract import Options, Plan, Topology
+from multikv_conformance.backends.vllm.scheduler import VllmScheduler
+from multikv_conformance.verdict.finding import Finding
+from multikv_contract import Ability, Case, Options, Plan, Serving, Topology
 
 __all__ = ["Strict", "VllmBackend"]
 
 
 class VllmBackend:
-    """A failure of a known kind raises `KnownFailure`, which the suite counts and goes past."""
+    """A failure of a known kind is a skip under its name, which the suite counts and goes past."""
 
-    levels = ("plan", "allocate")
     policies: tuple[str, ...] = ("published", "vllm")
     layouts = ("block", "layer")
-    block_ids = "own"
     strict = False
 
     def __init__(self) -> None:
         self._vllm = load_vllm()
         self.name = f"vllm {self._vllm.version}"
-        probe_settings(self._vllm)
+        self.settings = settings_of(self._vllm)
+        scores = hasattr(self._vllm.SamplingParams, "prompt_logprob_start")
+        self.abilities = tuple(each for each in get_args(Ability) if scores or each != "max_hit")
+        self.levels = ("plan", "allocate") if self._vllm.plans else ("allocate",)
+        if self._vllm.plans:
+            probe_settings(self._vllm)
 
     def plan(self, topology: Topology, options: Options) -> Plan:
         if self.strict:
             return vllm_plan(self._vllm, topology, options)
-        return recognising(partial(vllm_plan, self._vllm), topology, options)
+        return known.recognising(partial(vllm_plan, self._vllm), topology, options)
 
-    def allocator(self, plan: Plan, options: Options) -> VllmAllocator:
-        return VllmAllocator(self._vllm, plan, options, strict=self.strict)
+    def scheduler(
+        self, topology: Topology, plan: Plan, options: Options, serving: Serving
+    ) -> VllmScheduler:
+        return VllmScheduler(self._vllm, topology, plan, options, serving)
+
+    def known_failure(self, case: Case, finding: Finding) -> str | None:
+        kind = None if self.strict else kind_in_workload(case, finding)
+        return kind and str(known.KnownFailure(kind))
 
 
 class Strict(VllmBackend):

@@ -10,11 +10,10 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+from multikv_conformance.answers import plan_answer
 from multikv_conformance.backends.candidate import REFERENCE
-from multikv_conformance.judges.corners import has_slack
-from multikv_conformance.judges.plan import plan_answer
+from multikv_conformance.measures import has_slack
 from multikv_contract import (
-    Group,
     IncompatiblePages,
     LatentCache,
     Options,
@@ -25,7 +24,6 @@ from multikv_contract import (
     Unsupported,
 )
 from multikv_reference.sizes import buckets, page_bytes, retention
-from multikv_reference.tables import first_seen
 
 Planner = Callable[[Topology, Options], Plan]
 
@@ -37,8 +35,16 @@ KINDS = {
     "overlapping-strides": "equal pages with unequal strides share bytes under layout layer",
     "page-without-row": "promotion gives a compressed cache a block too small for one row",
     "page-align-wins": "a latent's page_align replaces its page_bytes",
-    "hit-before-chunk": "a hit ends in a chunk whose earlier blocks it does not have",
+    "hit-before-chunk": "a chunk that is no multiple of its block gets a hit without its blocks",
     "drafts-outrun-state": "drafts that span a whole state block lose the running state",
+    "session-state": "a session's next turn goes on from the wrong state after drafts or a stop",
+    "session-deadlock": "sessions that wait with their blocks fill the pool, and none is preempted",
+    "unplanned-blocks": "a request needs a few blocks more than the start-up check counts",
+    "draft-slot-stall": "a step of one block has no room for a block beside a draft model's slot",
+    "load-reserve": "with drafts, a load wants more blocks than the start-up check counts",
+    "lookahead-stall": "a prefill stops for good between a state's block and a drafter's lookahead",
+    "uncounted-state-load": "a synchronous load takes a state block that was not counted",
+    "split-grid": "with unequal blocks, a prompt's last state is not saved where a hit can use it",
 }
 
 
@@ -70,20 +76,6 @@ def recognising(planner: Planner, topology: Topology, options: Options) -> Plan:
     if isinstance(answer, PlanRefused):
         raise answer
     return answer
-
-
-def check_hit(group: Group, table: list[int], hit: int) -> None:
-    """`table` holds the blocks of a hit in one group."""
-    if group.keep == "chunk" and (group.span or 0) % group.block_tokens:
-        first = first_seen(group.keep, group.span, hit)
-        if first < hit and 0 in table[first // group.block_tokens :]:
-            raise KnownFailure("hit-before-chunk")
-
-
-def check_drafts(group: Group, options: Options, drafts: int) -> None:
-    """The harm shows only in a later step, so this kind is recognised by its cause alone."""
-    if group.keep == "state" and options.prefix_caching and drafts >= group.block_tokens:
-        raise KnownFailure("drafts-outrun-state")
 
 
 def _answer(planner: Planner, topology: Topology, options: Options) -> Plan | PlanRefused:

@@ -1,6 +1,6 @@
 """Finding what the adapter needs in whichever vLLM Python imports. No version is checked.
 
-Only the planner's and the cache manager's modules are imported: others probe for kernels, and
+Only the planner's and the scheduler's modules are imported: those of models probe for kernels, and
 some of those probes use the network.
 """
 
@@ -17,17 +17,46 @@ from multikv_contract import BadInput
 # The modules to look in, and the names to find there. After a name stand the members that it
 # must have (.member) and the keywords that it must take (keyword=).
 _NEEDED = {
+    ("config",): (
+        *("VllmConfig .max_concurrent_batches", "SchedulerConfig", "CacheConfig", "LoRAConfig"),
+        *("KVTransferConfig", "KVEventsConfig"),
+    ),
+    ("v1.kv_cache_interface",): ("MambaSpec", "KVCacheConfig prefix_cache_retention_interval="),
+    ("v1.core.kv_cache_planning", "v1.core.kv_cache_utils"): (
+        "resolve_kv_cache_block_sizes",
+        "resolve_cache_hit_alignment_tokens",
+        "get_request_block_hasher",
+        "init_none_hash",
+    ),
+    ("v1.core.sched.scheduler",): (
+        "Scheduler block_size= hash_block_size= .add_request .finish_requests .schedule"
+        " .update_from_output .update_draft_token_ids .reset_prefix_cache .has_requests",
+    ),
+    ("v1.core.sched.async_scheduler",): ("AsyncScheduler",),
+    ("v1.structured_output",): ("StructuredOutputManager",),
+    ("v1.outputs",): ("ModelRunnerOutput", "KVConnectorOutput", "DraftTokenIds"),
+    ("v1.request",): ("Request block_hasher= resumable= prompt_is_token_ids=", "RequestStatus"),
+    ("model_executor.layers.mamba.checkpoint",): ("compute_mamba_prefill_checkpoints",),
+    ("multimodal.inputs",): ("MultiModalFeatureSpec", "PlaceholderRange"),
+    ("lora.request",): ("LoRARequest",),
+    ("sampling_params",): ("SamplingParams",),
+    ("utils.hashing",): ("get_hash_fn_by_name",),
+}
+# Before 0.35.0 a spec's class said what a cache keeps. Only the allocate level speaks those types.
+_OLDER = {
+    ("v1.kv_cache_interface",): (
+        *("KVCacheGroupSpec", "FullAttentionSpec", "SlidingWindowSpec"),
+        *("ChunkedLocalAttentionSpec", "CircularBufferSpec"),
+    )
+}
+_PLANNING = {
     ("v1.kv_cache_interface",): (
         "AttentionSpec num_kv_heads= head_size= head_size_v= tokens_per_state="
         " state_content_bytes= page_size_padded= block_stride_alignment=",
         "MLAAttentionSpec alignment=",
-        "MambaSpec shapes= dtypes=",
         "KVCacheLayerConfig is_draft=",
-        "KVCacheGroup .from_layers .max_allocated_blocks_per_request .prefix_cacheable",
-        "KVCacheConfig prefix_cache_retention_interval=",
+        "KVCacheGroup .from_layers .max_allocated_blocks_per_request",
         "KVCacheLayout .BLHNC .LBHNC",
-        "is_mamba_prefill_checkpoint_valid query_start= query_end= checkpoint_position="
-        " hash_block_size= mamba_block_size= checkpoint_alignment=",
     ),
     ("v1.core.single_type_kv_cache_manager",): (
         "FullAttentionManager .config",
@@ -43,31 +72,22 @@ _NEEDED = {
         "validate_kv_cache_layout",
         "get_kv_cache_configs",
         "get_kv_cache_capacity",
-        "resolve_kv_cache_block_sizes",
-        "get_request_block_hasher",
-        "init_none_hash",
     ),
-    ("v1.core.kv_cache_manager",): (
-        "KVCacheManager kv_cache_config= max_model_len= scheduler_block_size= hash_block_size="
-        " max_in_flight_tokens= enable_caching= .get_computed_blocks .allocate_slots .cache_blocks"
-        " .get_block_ids .take_kv_cache_block_copies .new_step_starts .free",
-    ),
-    ("v1.request",): ("Request block_hasher= .append_output_token_ids", "RequestStatus"),
-    ("sampling_params",): ("SamplingParams",),
-    ("utils.hashing", "utils"): ("sha256",),
 }
 _HOW = "`./nox -s vllm` installs one; to use your own, put its checkout on PYTHONPATH"
 
 
 def load_vllm() -> SimpleNamespace:
-    """Every needed name, whatever its module, and `version`."""
+    """Every needed name, whatever its module, and `version`. `plans` says if it has the plan level."""
     spec = find_spec("vllm")
     if spec is None or spec.origin is None:  # any folder called vllm is a namespace package
         raise BadInput(f"vLLM is not installed. {_HOW}", "--backend")
-    logging.getLogger("vllm").setLevel(os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR").upper())
+    os.environ.setdefault("VLLM_TARGET_DEVICE", "cpu")
+    logging.getLogger("vllm").setLevel(os.environ.setdefault("VLLM_LOGGING_LEVEL", "FATAL").upper())
     version = getattr(_module("vllm"), "__version__", "of unknown version")
-    found, missing = SimpleNamespace(version=version), []
-    for paths, needs in _NEEDED.items():
+    plans = not hasattr(_module("vllm.v1.kv_cache_interface"), "SlidingWindowSpec")
+    found, missing = SimpleNamespace(version=version, plans=plans), []
+    for paths, needs in (*_NEEDED.items(), *(_PLANNING if plans else _OLDER).items()):
         modules = [_module(f"vllm.{path}") for path in paths]
         for name, *parts in map(str.split, needs):
             homes = [module for module in modules if hasattr(module, name)]

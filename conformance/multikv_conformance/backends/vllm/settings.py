@@ -12,7 +12,7 @@ class MissingSetting(BadInput, AttributeError):
     """vLLM read a setting that has no value here, and no default there."""
 
 
-class _Settings(SimpleNamespace):
+class StandIn(SimpleNamespace):
     """A setting that is not given has the default of vLLM's own class, named by `kind`."""
 
     def __getattr__(self, name: str) -> Any:
@@ -22,7 +22,7 @@ class _Settings(SimpleNamespace):
         if hasattr(default, "is_required"):  # a pydantic field
             default = dataclasses.MISSING if default.is_required() else default.get_default()
         if default is dataclasses.MISSING:
-            cause = f"vLLM reads {self.kind}.{name}, which the adapter's settings.py does not set"
+            cause = f"vLLM reads {self.kind}.{name}, which the adapter's stand-in lacks"
             raise MissingSetting(cause, "--backend")
         return default
 
@@ -30,15 +30,15 @@ class _Settings(SimpleNamespace):
 def engine_config(vllm: Any, options: Options, block_size: int | None = None) -> Any:
     """One device, no connector, and every reusable block cached, as the contract has it."""
     layout = {"block": vllm.KVCacheLayout.BLHNC, "layer": vllm.KVCacheLayout.LBHNC}[options.layout]
-    return _Settings(
+    return StandIn(
         kind="VllmConfig",
-        model_config=_Settings(
+        model_config=StandIn(
             kind="ModelConfig",
             max_model_len=options.max_len,
             original_max_model_len=options.max_len,
             supports_kv_cache_grouping=False,
         ),
-        cache_config=_Settings(
+        cache_config=StandIn(
             kind="CacheConfig",
             block_size=block_size,
             get_resolved_kv_cache_layout=lambda: layout,
@@ -46,11 +46,11 @@ def engine_config(vllm: Any, options: Options, block_size: int | None = None) ->
             prefix_cache_retention_interval=None,
             enable_extensible_kv_cache=False,
         ),
-        scheduler_config=_Settings(
+        scheduler_config=StandIn(
             kind="SchedulerConfig", disable_hybrid_kv_cache_manager=not options.hybrid
         ),
-        parallel_config=_Settings(kind="ParallelConfig"),
-        attention_config=_Settings(kind="AttentionConfig"),
+        parallel_config=StandIn(kind="ParallelConfig"),
+        attention_config=StandIn(kind="AttentionConfig"),
         max_in_flight_tokens=options.step_tokens,
         num_reprefillable_tokens=0,
     )

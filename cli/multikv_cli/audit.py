@@ -1,0 +1,37 @@
+"""`multikv audit`."""
+
+import time
+from functools import partial
+
+import click
+
+from multikv_conformance.reports.terminal import golden_report
+from multikv_conformance.runner.auditing import judge_file
+from multikv_conformance.verdict.finding import Notes
+from multikv_conformance.verdict.results import Result, Run
+from multikv_contract import BadInput
+
+
+@click.command()
+@click.argument("paths", metavar="TRACE...", nargs=-1, required=True)
+def audit(paths: tuple[str, ...]) -> None:
+    """Judge traces that an engine has logged. A TRACE of - is stdin.
+
+    Each is judged up to its first failure, and must have a step.
+    """
+    started, results = time.perf_counter(), []
+    for path in dict.fromkeys(paths):
+        name = "stdin" if path == "-" else path
+        result = Result(name, (), name, "allocate", "trace").of(partial(_judge, path, name))
+        results.append(result.replayed_by(path, "audit") if result.finding else result)
+    run = Run(results, {}, [], time.perf_counter() - started)
+    click.echo(golden_report(run))
+    raise SystemExit(0 if run.passed and not run.totals["skipped"] else 1)
+
+
+def _judge(path: str, name: str) -> Notes:
+    try:
+        with open(0 if path == "-" else path, "rb") as file:
+            return judge_file(file, name)
+    except OSError as error:
+        raise BadInput(f"cannot be read: {error.strerror}", file=name) from None

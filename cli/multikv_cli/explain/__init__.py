@@ -1,0 +1,1 @@
+"""Plans in words and pictures, for `multikv plan` and `multikv diff`."""

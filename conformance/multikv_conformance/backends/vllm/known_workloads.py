@@ -1,0 +1,79 @@
+"""Recognising vLLM's known failures at the allocate level, each by its symptom and its input."""
+
+import re
+
+from multikv_conformance.measures import pools_of
+from multikv_conformance.verdict.finding import Finding
+from multikv_contract import Case, Options, Plan, Serving, Workload
+from multikv_reference.plan import plan as reference_plan
+from multikv_reference.sizes import ceil_div
+
+
+def kind_in_workload(case: Case, finding: Finding) -> str | None:
+    if (workload := case.workload) is None or not finding.checker:
+        return None
+    options, serving, plan = (
+        case.options,
+        workload.serving,
+        reference_plan(case.topology, case.options),
+    )
+    sizes = [group.block_tokens for group in plan.groups if group.keep != "ring"]
+    states = [g.block_tokens for g in plan.groups if g.keep == "state" and options.prefix_caching]
+    named = re.search(r"request ([^,]+)(?:, token \d+, group (\d+))?", finding.subject)
+    request = next((r for r in workload.requests if named and r.request == named[1]), None)
+    if named and named[2] and finding.checker in ("reads", "writes"):
+        group = plan.groups[int(named[2])]
+        runs_ahead = options.draft_tokens or serving.steps_in_flight > 1
+        if group.keep in ("state", "ring") and request and request.turns and runs_ahead:
+            return "session-state"
+        if group.keep == "state" and states and options.draft_tokens >= group.block_tokens:
+            return "drafts-outrun-state"
+        if group.keep == "chunk" and (group.span or 0) % group.block_tokens:
+            return "hit-before-chunk" if options.prefix_caching else None
+    if finding.checker == "reuse" and states and len(set(sizes)) > 1:
+        return "split-grid" if options.checkpoint_blocks or max(sizes) > states[0] else None
+    if "Cannot get" in finding.difference and serving.settings.get("connector") == "synchronous":
+        return (
+            "uncounted-state-load" if states and any(r.remote for r in workload.requests) else None
+        )
+    if finding.difference.startswith("never ends"):
+        return _kind_of_stall(plan, options, workload, bool(states))
+    return None
+
+
+def _kind_of_stall(plan: Plan, options: Options, workload: Workload, states: bool) -> str | None:
+    """All but the first two need a pool that lacks the few blocks by which vLLM's plan is short."""
+    serving, (pool,) = workload.serving, pools_of(plan)
+    drafter = serving.settings.get("drafter") if states and serving.lookahead else None
+    if drafter == "multi_module_mtp" and options.draft_tokens > 1:
+        return "lookahead-stall"
+    smallest = min((g.block_tokens for g in plan.groups if g.keep != "ring"), default=0)
+    if drafter == "draft_model" and options.step_tokens // serving.steps_in_flight == smallest:
+        return "draft-slot-stall"
+    spare = pool.num_blocks - 1 - pool.need
+    unplanned = _unplanned(plan, options, serving, states)
+    if spare < unplanned:
+        return "unplanned-blocks"
+    if options.draft_tokens and serving.transfers and any(r.remote for r in workload.requests):
+        step = 1 + options.draft_tokens + serving.lookahead
+        reserve = sum(ceil_div(step, g.block_tokens) for g in plan.groups if g.keep != "state")
+        if spare < unplanned + reserve:
+            return "load-reserve"
+    sessions = sum(bool(request.turns) for request in workload.requests)
+    if spare < unplanned + sessions * (pool.need + unplanned):
+        return "session-deadlock"
+    return None
+
+
+def _unplanned(plan: Plan, options: Options, serving: Serving, states: bool) -> int:
+    """States of earlier steps in flight, a copy for a hit inside a block, a window's lookahead."""
+    blocks = 0
+    for group in plan.groups:
+        if group.keep == "state" and states:
+            blocks += (serving.steps_in_flight - 1) * (1 + options.checkpoint_blocks) + 1
+        elif group.keep in ("window", "chunk"):
+            blocks += ceil_div(serving.lookahead, group.block_tokens)
+        elif group.keep == "all" and states:
+            is_even = len({each.block_tokens for each in plan.groups}) == 1
+            blocks += not is_even or "half_match_unit" in serving.settings
+    return blocks

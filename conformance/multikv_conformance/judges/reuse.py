@@ -1,0 +1,99 @@
+"""Hits, against what the engine's stated policy had no need to evict."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+
+from multikv_conformance.trace.shadow import Live, Shadow
+from multikv_contract import trace
+
+
+@dataclass(frozen=True, slots=True)
+class Kept:
+    """A prefix stays while each pool's count of taken blocks is within `until`."""
+
+    until: list[int]
+    why: str
+    once: bool = False  # a request that goes on from it may supersede it
+
+
+class Reuse:
+    """`_paged` has each prefix that the groups that keep all were given, and whether for certain."""
+
+    def __init__(self, shadow: Shadow, policy: trace.Reuse) -> None:
+        self._shadow, self._policy = shadow, policy
+        pools = zip(shadow.header.pools, shadow.reserved, strict=True)
+        self._sizes = self._until = [pool.blocks - len(reserved) for pool, reserved in pools]
+        self._kept: dict[int, Kept] = {}
+        self._paged: dict[int, bool] | None = {} if "junction" in policy.keeps else None
+        self._points: dict[str, dict[int, str]] = {}  # of each request that adds to the cache
+        self._coming: defaultdict[int, list[tuple[str, int, int, str]]] = defaultdict(list)
+
+    def lost(self, live: Live, hit: int, *, first: bool) -> tuple[int, str] | None:
+        """A request begins, for the `first` time or not. The longer hit that it was due, and why."""
+        unit, ahead, limit = self._policy.unit, self._policy.ahead, live.given.max_hit
+        most = len(live.given.tokens) - max(1, ahead)
+        lengths = range(min(most, most if limit is None else limit) // unit * unit, 0, -unit)
+        points = self._points[live.name] = {}
+        if first and "prompt" in self._policy.keeps:
+            points[most // unit * unit] = "the end of its prompt"
+        if not self._is_within(self._sizes):
+            self._paged = None
+        if first and self._paged is not None:
+            length = next((n for n in lengths if live.tags[n + ahead] in self._paged), 0)
+            if length > hit and self._paged[live.tags[length + ahead]]:
+                points.setdefault(length, "where it parted from an earlier request")
+        for length in lengths:
+            kept = self._kept.get(live.tags[length + ahead])
+            if kept and self._is_within(kept.until):
+                if kept.once:
+                    del self._kept[live.tags[length + ahead]]
+                return (length, kept.why) if length > hit else None
+        return None
+
+    def computed(self, live: Live) -> None:
+        """Its last chunk is in the cache once its step has ended."""
+        unit, ahead = self._policy.unit, self._policy.ahead
+        points = self._points.get(live.name)
+        for length in range(live.start // unit * unit + unit, live.length + 1, unit):
+            if length + ahead >= len(live.tags):
+                break
+            tag, why = live.tags[length + ahead], ""
+            if self._paged is not None:
+                self._paged.setdefault(tag, False)
+            if points is not None and length + ahead <= len(live.given.tokens):
+                why = "in its prompt" if "all" in self._policy.keeps else points.get(length, "")
+                self._coming[live.step].append((live.name, length, tag, why))
+
+    def done(self, step: int) -> None:
+        for name, length, tag, why in self._coming.pop(step, ()):
+            if name in self._points:
+                if self._paged is not None:
+                    self._paged[tag] = True
+                if why:
+                    told = f"{name} computed these {length} tokens by step {step}, {why}"
+                    self._kept[tag] = Kept(self._until, told, once=why.startswith("the end"))
+        if len(self._kept) > 2 * sum(self._sizes):  # more than the pool could hold
+            self._kept.clear()
+
+    def left(self, live: Live, *, finished: bool) -> None:
+        """It has ended. Where nothing is released early, its output is kept too."""
+        unit, groups = self._policy.unit, self._shadow.groups
+        whole = "all" in self._policy.keeps and all(group.keep == "all" for group in groups)
+        if self._points.pop(live.name, None) is not None and finished and whole:
+            for length in range(unit, len(live.tokens) - self._policy.ahead + 1, unit):
+                if length > len(live.given.tokens):
+                    told = f"{live.name} computed these {length} tokens, in its output"
+                    self._kept[live.tags[length + self._policy.ahead]] = Kept(self._until, told)
+
+    def counted(self, free: tuple[int, ...]) -> None:
+        """All blocks that are free now are taken before any that is released later."""
+        if self._policy.lru:
+            self._until = [sum(pair) for pair in zip(self._shadow.taken, free, strict=True)]
+
+    def forget(self) -> None:
+        """After a preemption, a reset, a failed load or a prompt that grew, nothing is due."""
+        self._kept, self._paged = {}, None
+        self._coming.clear()
+
+    def _is_within(self, until: list[int]) -> bool:
+        return all(taken <= most for taken, most in zip(self._shadow.taken, until, strict=True))

@@ -1,0 +1,109 @@
+"""Figures that follow from a plan, whoever made it, and what a scheduler offers."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from multikv_contract import (
+    BadInput,
+    Case,
+    Options,
+    PagedCache,
+    Plan,
+    Planner,
+    PlanRefused,
+    Topology,
+)
+from multikv_contract.workload import Setting
+from multikv_reference.placement import POOL_ALIGN
+from multikv_reference.sizes import blocks_needed, content_bytes, page_bytes
+
+
+@dataclass(frozen=True)
+class Offer:
+    """What a scheduler can do, and the values of its own settings besides their defaults."""
+
+    abilities: Sequence[str]
+    settings: Mapping[str, Sequence[Setting]]
+
+
+@dataclass(frozen=True)
+class PoolShape:
+    """One pool: the groups that draw from it, and the blocks that one request needs of it."""
+
+    groups: range
+    block_bytes: int
+    num_blocks: int
+    need: int
+
+
+def pools_of(plan: Plan) -> list[PoolShape]:
+    if plan.num_blocks is not None:
+        need = sum(group.blocks_per_request for group in plan.groups)
+        return [PoolShape(range(len(plan.groups)), plan.block_bytes or 0, plan.num_blocks, need)]
+    return [
+        PoolShape(range(n, n + 1), g.block_bytes or 0, g.num_blocks or 0, g.blocks_per_request)
+        for n, g in enumerate(plan.groups)
+    ]
+
+
+def requests_that_fit(plan: Plan) -> int:
+    """Requests of `max_len` tokens. Unlike `capacity_tokens`, this does not count block 0."""
+    return min((pool.num_blocks - 1) // pool.need for pool in pools_of(plan) if pool.need)
+
+
+def request_bytes(plan: Plan) -> int:
+    """The memory that one request of `max_len` tokens takes."""
+    return sum(pool.block_bytes * pool.need for pool in pools_of(plan))
+
+
+def needed_bytes(topology: Topology, options: Options) -> int:
+    """What that request's caches need, as they are declared."""
+    return sum(page_bytes(cache) * blocks_needed(cache, options) for cache in topology.caches)
+
+
+def waste(topology: Topology, options: Options, plan: Plan) -> float:
+    return request_bytes(plan) / needed_bytes(topology, options)
+
+
+def memory_for(plan: Plan, requests: int) -> int:
+    """The least memory in which this grouping and layout hold so many requests."""
+    pools = pools_of(plan)
+    reserved = sum(pool.block_bytes for pool in pools) + POOL_ALIGN * (len(pools) - 1)
+    return reserved + requests * request_bytes(plan)
+
+
+def without_memory_limit(options: Options) -> Options:
+    """No grouping depends on memory, so this finds the groups of a plan that does not fit."""
+    return replace(options, memory_bytes=2**256)
+
+
+def underestimated_groups(plan: Plan) -> list[int]:
+    """Chunks that begin inside a block, and so can hold one more than `blocks_per_request`."""
+    return [
+        number
+        for number, group in enumerate(plan.groups)
+        if group.keep == "chunk" and (group.span or 0) % group.block_tokens
+    ]
+
+
+def plan_or_refusal(planner: Planner, case: Case) -> Plan | PlanRefused:
+    try:
+        return planner.plan(case.topology, case.options)
+    except PlanRefused as refusal:
+        return refusal
+
+
+def has_slack(cache: PagedCache) -> bool:
+    """Padding, or tokens left over after the last row: neither grows in step with the block."""
+    leftover = cache.block_tokens % cache.tokens_per_row
+    return bool(cache.page_bytes or leftover) or page_bytes(cache) > content_bytes(cache)
+
+
+def check_page_sizes(topology: Topology) -> None:
+    """The rules of a valid topology that need page sizes."""
+    for place, cache in enumerate(topology.caches):
+        if content_bytes(cache) >= 2**63:
+            raise BadInput("has a page whose size does not fit in 64 bits", f"caches[{place}]")
+        if page_bytes(cache) < content_bytes(cache):
+            cause = f"is {cache.page_bytes}, but the page's content is {content_bytes(cache)} bytes"
+            raise BadInput(cause, f"caches[{place}].page_bytes")

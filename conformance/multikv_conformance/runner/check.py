@@ -1,0 +1,67 @@
+"""A check: something to run on a candidate, under the name that reports give it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from multikv_conformance.backends.candidate import Candidate
+from multikv_conformance.cases.shrink import is_small, shrink
+from multikv_conformance.files import case_text, write_atomically
+from multikv_conformance.runner.auditing import keeping_traces
+from multikv_conformance.runner.trial import Judge, Trial
+from multikv_conformance.verdict.finding import Mismatch, Notes
+from multikv_conformance.verdict.results import Result
+from multikv_contract import Case, Level
+
+
+@dataclass(frozen=True)
+class Check:
+    """`run` raises `Mismatch` or `Unsupported`. `order` is its place in the whole run."""
+
+    candidate: Candidate
+    row: str
+    level: Level
+    name: str
+    run: Callable[[], Notes | None]
+    order: int = 0
+
+    @property
+    def case(self) -> str:
+        return f"{self.row}/{self.level}/{self.name}"
+
+    @property
+    def blank(self) -> Result:
+        """Its result, before it has run."""
+        name, arguments = self.candidate.backend.name, self.candidate.arguments
+        return Result(name, arguments, self.row, self.level, self.name, order=self.order)
+
+    def result(
+        self, judge: Judge, *, shrinks: bool = True, lines: list[str] | None = None
+    ) -> Result:
+        """Runs it, and makes a failure small. Its traces are added to `lines`."""
+
+        def run() -> Notes | None:
+            try:
+                with keeping_traces(lines):
+                    return self.run()
+            except Mismatch as failure:
+                if not shrinks or failure.case is None or self._is_kept_whole(failure.case):
+                    raise
+                raise shrink(
+                    failure, Trial(failure.case, self.candidate, judge).failure_of
+                ) from None
+
+        return self.blank.of(run)
+
+    def _is_kept_whole(self, case: Case) -> bool:
+        """A model needs all its caches, and a small named topology reads best as it is."""
+        is_named = self.row != "generated" and not case.events and case.workload is None
+        return self.level == "forward" or (is_named and is_small(case))
+
+
+def saved(result: Result, path: Path) -> Result:
+    """A failure's reproducer goes into a golden file."""
+    if result.reproducer is None:
+        return result
+    write_atomically(path, case_text(result.reproducer))
+    return result.replayed_by(str(path))

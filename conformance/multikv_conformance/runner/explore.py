@@ -1,0 +1,92 @@
+"""Judging a candidate on generated cases. Each case comes from a seed of its own."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from random import Random
+
+from multikv_conformance.backends.candidate import Candidate
+from multikv_conformance.cases.generated import generated_case
+from multikv_conformance.cases.traffic import life_cycle
+from multikv_conformance.cases.workloads import served_case, with_workload
+from multikv_conformance.runner.cost import check_search
+from multikv_conformance.runner.trial import Judge, Trial, prescribes_overlap
+from multikv_conformance.verdict.finding import Notes
+from multikv_contract import Case, Level, Topology, Unsupported
+
+
+@dataclass(frozen=True)
+class Exploration:
+    """Each method judges so many `examples`, and counts them in its notes as `cases`."""
+
+    candidate: Candidate
+    judge: Judge
+    seed: int
+
+    def plans(self, level: Level, examples: int) -> Notes:
+        """The plan or the index level."""
+
+        def run(seed: str, notes: Notes) -> None:
+            case = _case(seed, self.candidate.policies, self.candidate.layouts, runs=False)
+            trial = self._trial(case, notes, overlapping=self.judge == "exact")
+            trial.run(level)
+            if level == "plan":
+                check_search(trial)
+
+        return self._each(run, examples)
+
+    def life_cycles(self, level: Level, examples: int, moves: int) -> Notes:
+        """The allocate level, or with it the store."""
+
+        def run(seed: str, notes: Notes) -> None:
+            case = _case(seed, self.candidate.policies, self.candidate.layouts, runs=True)
+            trial = self._trial(case, notes)
+            with trial.judging(level):
+                fills = level == "allocate"
+                events = life_cycle(
+                    Random(seed), trial.plan, case.options, moves, fills, notes.seen
+                )
+            replace(trial, case=replace(case, events=events)).run(level)
+
+        return self._each(run, examples)
+
+    def workloads(self, examples: int, topology: Topology | None = None) -> Notes:
+        """The allocate level, under the candidate's own scheduler or else the reference's."""
+        candidate = self.candidate
+
+        def run(seed: str, notes: Notes) -> None:
+            random, offer = Random(seed), candidate.backend.offer
+            case, serving = served_case(
+                random, topology, candidate.policies, candidate.layouts, offer
+            )
+            roomy = self._trial(case, notes)
+            with roomy.judging("allocate"):
+                case = with_workload(random, case, roomy.plan, serving, offer)
+            replace(roomy, case=case).run("allocate")
+
+        return self._each(run, examples)
+
+    def _trial(self, case: Case, notes: Notes, *, overlapping: bool = False) -> Trial:
+        if not overlapping and prescribes_overlap(case):
+            raise Unsupported("the policy's own rule overlaps these pages")
+        return Trial(case, self.candidate, self.judge, notes=notes)
+
+    def _each(self, run: Callable[[str, Notes], None], examples: int) -> Notes:
+        notes = Notes()
+        for number in range(examples):
+            try:
+                run(f"{self.seed}/{number}", notes)
+            except Unsupported as skip:
+                notes.skipped[str(skip)] += 1
+            else:
+                notes.seen["cases"] += 1
+        if not notes.seen["cases"]:
+            [(reason, _)] = notes.skipped.most_common(1)
+            raise Unsupported(f"no generated case could be judged: {reason}")
+        return notes
+
+
+@lru_cache(maxsize=1024)
+def _case(seed: str, policies: tuple[str, ...], layouts: tuple[str, ...], *, runs: bool) -> Case:
+    """Making a case takes longer than judging it, so backends share the cases."""
+    return generated_case(Random(seed), policies, layouts, runs=runs)

@@ -1,0 +1,64 @@
+"""A named case: a topology, a packing and a scenario."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from multikv_conformance.backends.candidate import THE_REFERENCE, Candidate
+from multikv_conformance.cases.topologies import MAX_LEN
+from multikv_conformance.measures import memory_for
+from multikv_conformance.runner.trial import Judge, Trial
+from multikv_contract import Case, LatentCache, Layout, Options, Policy, Topology
+from multikv_reference.sizes import page_bytes, round_up
+
+_ROOMY = 2**40 + 12345
+
+
+@dataclass(frozen=True)
+class Named:
+    """Without a scenario, it is a case for the plan and index levels."""
+
+    topology: Topology
+    policy: Policy = "published"
+    layout: Layout = "block"
+    scenario: str | None = None
+    miniature: str | None = None
+    options: Mapping[str, Any] = field(default_factory=dict)
+    requests: int | None = None
+
+    @property
+    def name(self) -> str:
+        return "-".join(filter(None, (self.scenario, self.policy, self.layout)))
+
+    def trial(self, candidate: Candidate = THE_REFERENCE, judge: Judge = "exact") -> Trial:
+        """The memory and the events follow from the plan that the trial will run on."""
+        given = {"max_len": MAX_LEN, **self.options}
+        options = Options(policy=self.policy, layout=self.layout, memory_bytes=_ROOMY, **given)
+        if self.scenario is None:
+            return Trial(Case(topology=self.topology, options=options), candidate, judge)
+
+        from multikv_conformance.cases.large import LARGE
+        from multikv_conformance.cases.limits import LIMITS
+        from multikv_conformance.cases.scenarios import SCENARIOS
+        from multikv_conformance.cases.script import Script
+
+        scenario = (SCENARIOS | LIMITS | LARGE)[self.scenario]
+        options = replace(options, **scenario.options)
+        case = Case(miniature=self.miniature, topology=self.topology, options=options)
+        roomy = Trial(case, candidate, judge)
+        with roomy.judging("plan"):
+            memory = memory_for(roomy.plan, self.requests or scenario.requests)
+        sized = replace(roomy, case=replace(case, options=replace(options, memory_bytes=memory)))
+        with sized.judging("plan"):
+            script = Script(sized.plan, sized.case.options)
+        scenario.write(script)
+        events = tuple(answer.event for answer in script.answers)
+        return replace(sized, case=replace(sized.case, events=events))
+
+
+def with_equal_pages(topology: Topology) -> Topology:
+    """Every page padded to one size, so that `layer` and vLLM's uniform rule hold any model."""
+    size = round_up(max(page_bytes(cache) for cache in topology.caches), 16)
+    plain = (replace(c, page_align=1) if isinstance(c, LatentCache) else c for c in topology.caches)
+    caches = tuple(replace(cache, page_bytes=size, stride_align=1) for cache in plain)
+    return replace(topology, caches=caches)

@@ -1,0 +1,142 @@
+"""A case's events, replayed at one of the three levels that have any."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import lru_cache, partial
+from typing import TYPE_CHECKING
+
+from multikv_conformance.backends.candidate import REFERENCE, THE_REFERENCE
+from multikv_conformance.cases.described import abilities_used, described_workload
+from multikv_conformance.judges.allocate import Lockstep, Parted, Stepped
+from multikv_conformance.judges.overlap import first_overlap
+from multikv_conformance.runner.auditing import KeptAudit, judge_workload
+from multikv_conformance.runner.trial import Trial
+from multikv_conformance.trace.driver import Driver
+from multikv_conformance.verdict.finding import Mismatch, Notes, mismatch
+from multikv_contract import Batch, Case, Level, Plan, Unsupported
+from multikv_models.miniatures import MINIATURES
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from multikv_conformance.judges.forward import ForwardRun, Oracle, Tokens
+
+
+def replay(trial: Trial, level: Level) -> None:
+    if level == "allocate" and (trial.case.workload or trial.candidate.backend.schedules):
+        _play(trial)
+    elif level == "allocate":
+        for _ in steps(trial):
+            pass
+    elif first_overlap(trial.plan):
+        raise Unsupported("the plan's pages overlap, so no store accepts it")
+    elif level == "store":
+        store_checksums(trial)
+    else:
+        _judge_forward(trial)
+
+
+def _play(trial: Trial) -> None:
+    """A scheduler gets events as the workload that they describe."""
+    case, plan, backend = trial.case, trial.plan, trial.candidate.backend
+    workload = case.workload or described_workload(case, plan)
+    if lacking := abilities_used(case.options, workload) - {*backend.offer.abilities}:
+        raise Unsupported(f"the scheduler does not have the ability {min(lacking)}")
+    given, twin = (case.topology, plan, case.options, workload.serving), None
+    if not (backend.schedules or trial.candidate.own_block_ids or backend.part is REFERENCE):
+        twin = THE_REFERENCE.backend.scheduler(*given)
+    try:
+        judge_workload(backend.scheduler(*given), workload, trial.notes, twin)
+    except Mismatch as failure:
+        failure.case = replace(case, source=None, events=(), workload=workload, expect=None)
+        raise
+
+
+def steps(trial: Trial) -> Iterator[tuple[int, Stepped]]:
+    """Judges the allocator on every event, and yields each step with its event's number."""
+    plan, options, exact = trial.plan, trial.case.options, not trial.candidate.own_block_ids
+    allocator = trial.candidate.backend.allocator(plan, options)
+    audit = partial(KeptAudit, notes=Notes())
+    lockstep = Lockstep(plan, options, allocator, audit, exact=exact)
+    golden = (trial.case.expect or {}).get("allocate")
+    try:
+        for number, event in enumerate(trial.case.events):
+            for stepped in lockstep.apply(event, golden[number] if golden else None):
+                yield number, stepped
+    except Parted:
+        trial.notes.skipped[
+            "the allocator made another valid choice, so later events were left"
+        ] += 1
+    lockstep.finish()
+
+
+def store_checksums(trial: Trial) -> list[list[int]]:
+    """Judges the store by tagged reads, and returns what a golden file keeps of them."""
+    from multikv_conformance.judges.store import TaggedReads
+
+    case = trial.case
+    reads = TaggedReads(trial.candidate.backend, case.topology, case.options, trial.plan)
+    golden = None if trial.candidate.own_block_ids else (case.expect or {}).get("store")
+    sums: list[list[int]] = [[] for _ in case.events]
+    for number, stepped in steps(trial):
+        sums[number] = reads.run(stepped)
+        if golden and golden[number] != sums[number]:
+            rule = "The reads return the rows that the golden file recorded."
+            field = "checksums of the caches"
+            raise mismatch("store", stepped.subject, field, golden[number], sums[number], rule)
+    return sums
+
+
+def stepped_sequences(case: Case, plan: Plan) -> list[list[tuple[int, ...]]]:
+    """For each event, the tokens so far of each request that it steps."""
+    driver = Driver(plan, REFERENCE.allocator(plan, case.options))
+    sequences = []
+    for event in case.events:
+        ran = driver.apply(event).step is not None
+        chunks = event.chunks if ran and isinstance(event, Batch) else ()
+        sequences.append([driver.requests[chunk.request].tokens for chunk in chunks])
+    return sequences
+
+
+def oracle_for(case: Case, plan: Plan) -> "Oracle":
+    from multikv_conformance.judges.forward import Oracle
+
+    assert case.miniature is not None
+    sequences = [tokens for event in stepped_sequences(case, plan) for tokens in event]
+    return Oracle(MINIATURES[case.miniature], sequences)
+
+
+def _judge_forward(trial: Trial) -> None:
+    reference = _reference_logits(replace(trial.case, expect=None), trial.plan)
+    if trial.candidate.backend.part is not REFERENCE or trial.case.expect is not None:
+        _run_forward(trial, reference)
+
+
+@lru_cache(maxsize=4)
+def _reference_logits(case: Case, plan: Plan) -> "dict[Tokens, Tensor]":
+    """The reference's own run, which is judged by transformers and kept for the next backend."""
+    return _run_forward(Trial(case, THE_REFERENCE, given_plan=plan), {}).logits
+
+
+def _run_forward(trial: Trial, reference: "dict[Tokens, Tensor]") -> "ForwardRun":
+    import torch
+
+    from multikv_conformance.backends.protocol.client import EngineBackend
+    from multikv_conformance.backends.protocol.forward import EngineModel
+    from multikv_conformance.judges.forward import ForwardRun, compare_logits
+
+    case, plan = trial.case, trial.plan
+    oracle = oracle_for(case, plan)
+    backend, engine = trial.candidate.backend, None
+    if isinstance(backend.part, EngineBackend) and backend.part.runs_models:
+        engine = EngineModel(backend.part, oracle.miniature, case.options)
+    run = ForwardRun(backend, engine, case.topology, case.options, plan, oracle, reference)
+    golden = (case.expect or {}).get("forward")
+    for number, stepped in steps(trial):
+        last = run.run(stepped)
+        for chunk, expected, got in zip(
+            stepped.chunks, golden[number] if golden else (), last, strict=False
+        ):
+            token = f"the last token of {chunk.request} at {stepped.subject}"
+            compare_logits(torch.tensor(expected), got[: len(expected)], "the golden file", token)
+    return run

@@ -1,0 +1,70 @@
+"""An allocator's answers as a trace."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from multikv_conformance.trace.driver import Answer, Driver
+from multikv_contract import Batch, Fork, Free, Options, Plan, Preempt, Rollback, trace
+from multikv_reference import tracing
+
+
+class Recorder:
+    """A `scheduled` allocator may hold a hit only from the first step on, and restart a ring.
+
+    `fresh` are the last step's (group, block) that hold nothing yet. `taken` counts all so far.
+    """
+
+    def __init__(self, plan: Plan, options: Options, driver: Driver, *, scheduled: bool) -> None:
+        self._plan, self._driver = plan, driver
+        groups = tracing.groups(plan, options)
+        groups = tuple(replace(g, restarts=scheduled and g.keep == "ring") for g in groups)
+        self.header = trace.Header(pools=tracing.pools(plan), groups=groups)
+        self.tables: tracing.Tables = {}
+        self.fresh: list[tuple[int, int]] = []
+        self.taken = 0
+
+    def records(self, answer: Answer) -> Iterator[trace.Record]:
+        """The driver has recorded the answer."""
+        driver = self._driver
+        if "error" not in answer.outcome:
+            yield from self._event(answer)
+        before = self.tables
+        self.tables = {
+            name: [driver.allocator.block_table(name, group) for group in driver.groups]
+            for name in driver.requests
+        }
+        yield from tracing.changed_tables(before, self.tables)
+        for number in range(len(driver.groups) if len(self.header.pools) == 1 else 1):
+            free = answer.outcome["free"][number:][: len(self.header.pools)]
+            if number == 0 or free[0] != answer.outcome["free"][0]:  # groups of one pool disagree
+                yield trace.Free(tuple(free))
+
+    def _event(self, answer: Answer) -> Iterator[trace.Record]:
+        match event := answer.event:
+            case Batch():
+                yield from self._step(event, answer)
+            case Rollback(name, tokens):
+                yield trace.Rollback(name, tokens)
+            case Preempt(name):
+                del self.tables[name]
+                yield trace.Release(name)
+            case Free(name):
+                yield trace.End(name)
+            case _:
+                name = event.child if isinstance(event, Fork) else event.request
+                yield trace.Request(name, self._driver.requests[name].tokens)
+
+    def _step(self, batch: Batch, answer: Answer) -> Iterator[trace.Record]:
+        plan, step, before = self._plan, answer.step, self.tables
+        assert step is not None
+        during = tracing.step_tables(batch.chunks, step)
+        self.taken += len(step.copies) + len(tracing.fresh_blocks(plan, before, during, step))
+        pairs = zip(during.items(), step.starts, strict=True)
+        held = {name: now for (name, now), start in pairs if any(before[name]) or not start}
+        self.fresh = tracing.fresh_blocks(plan, before, held, step)
+        self.tables = before | during
+        yield from tracing.changed_tables(before, during)
+        yield from tracing.copies(plan, step)
+        for group, block in self.fresh:
+            yield trace.Zero((block,), tracing.pool_of(plan, group), "discard")
+        yield trace.Step(tuple(tracing.traced_chunks(plan, batch.chunks, step, [0] * len(during))))

@@ -1,0 +1,1 @@
+"""What a judge finds, and what a run comes to."""
