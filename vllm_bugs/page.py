@@ -23,7 +23,8 @@ It exits with 1 if the unedited copy fails, if a bug that has no stated excuse i
 seed, or if a saved case does not replay.
 
 **{caught} of {total} are caught with every seed.** {blind} of them were chosen by their symptoms
-without a look at the suite, and listed before they were tried; {first} were caught at the first try.
+without a look at the suite, and listed before they were tried; {first} were caught at
+the first try.
 
 `vllm_bugs/bugs.jsonl` has each bug as positions in a file and our own edits. The edits and their
 descriptions are model-labelled from the public threads and from vLLM's source. An edit undoes a fix

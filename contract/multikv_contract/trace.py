@@ -252,9 +252,13 @@ class Arrived(fields.Record):
 
 @dataclass(frozen=True)
 class Release(fields.Record):
-    """A request is preempted: it holds nothing, and its drafts are dropped."""
+    """A request is preempted: it holds nothing, and its drafts are dropped.
+
+    for_room: the pool was full. False for any other cause, such as a reset.
+    """
 
     request: Name
+    for_room: bool = True
     op: Literal["release"] = "release"
 
 

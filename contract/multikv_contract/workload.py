@@ -48,7 +48,7 @@ class Submit(Record):
     """A new request. The model samples `output`, which ends at its last token or at `stop`.
 
     adapter: the weights of its LoRA adapter, which the client calls `adapter_name`.
-    priority: the lower, the more urgent. An engine may ignore it.
+    priority: the lower, the more urgent.
     max_hit: the longest prefix hit that it may have, as when it asks for the prompt's logits.
     remote: how many of its tokens another machine holds, for the engine to load.
     sends: its cache goes to another machine when it has finished.
@@ -129,6 +129,7 @@ class Serving(Record):
 
     lookahead: the slots after a request's last token that a drafter writes.
     transfers: whether it has a connector, for loads and sends.
+    priorities: whether it goes by them, if it can.
     settings: the engine's own. It ignores those that it does not know.
     """
 
@@ -136,6 +137,7 @@ class Serving(Record):
     max_requests: Positive = 8
     lookahead: DraftTokens = 0
     transfers: bool = False
+    priorities: bool = False
     settings: dict[Name, Setting] = field(default_factory=dict, hash=False)
 
 

@@ -157,7 +157,7 @@ class ListScheduler:
         else:
             self._running.append(job)
             if failed:
-                self._preempt(job)
+                self._preempt(job, for_room=False)
 
     def _step(self, accept: tuple[int, ...]) -> bool:
         """Runs every request that is not waiting for its token. Returns whether there was one."""
@@ -169,7 +169,7 @@ class ListScheduler:
             try:
                 step = self._allocator.step(keyed)
             except PoolFull:
-                self._preempt(self._running[-1])
+                self._preempt(self._running[-1], for_room=True)
                 continue
             self._report_step(batch, step)
             for chunk, sample in batch:
@@ -238,10 +238,10 @@ class ListScheduler:
                 self._allocator.free(job.name)
         self._trace.append(trace.End(job.name, reason, tuple(job.output)))
 
-    def _preempt(self, job: Job) -> None:
+    def _preempt(self, job: Job, *, for_room: bool) -> None:
         self._leave(job)
         self._allocator.free(job.name)
-        self._trace.append(trace.Release(job.name))
+        self._trace.append(trace.Release(job.name, for_room))
         self._waiting.insert(0, job)
 
     def _leave(self, job: Job) -> None:
@@ -253,7 +253,7 @@ class ListScheduler:
 
     def _reset(self) -> None:
         for job in self._running[::-1]:
-            self._preempt(job)
+            self._preempt(job, for_room=False)
         self._resets += 1
         self._trace.append(trace.Reset())
 

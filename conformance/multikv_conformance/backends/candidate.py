@@ -56,7 +56,7 @@ class Completed:
 
     @property
     def schedules(self) -> bool:
-        """Whether its allocate level is a scheduler. Other levels then use the reference's blocks."""
+        """Whether its allocate level is a scheduler. Later levels then use the reference's."""
         return "allocate" in self.levels and hasattr(self.part, "scheduler")
 
     @property

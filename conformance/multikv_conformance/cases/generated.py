@@ -121,16 +121,12 @@ def _topology(random: Random, caches: list[Cache]) -> Topology:
     )
 
 
-def served_topology(random: Random) -> Topology:
-    """A few groups as engines serve them: mostly one block size, and a group that keeps all."""
+def served_topology(random: Random, keeps: Sequence[str]) -> Topology:
+    """A group for each of `keeps`, as engines serve them: mostly with one block size."""
     common, groups = _one_of(random, 4, 4, 8, 2, 6), list[list[Cache]]()
-    apart = common * _one_of(random, 1, 1, 2)  # states far apart let a hit end inside a block
-    others = ("window", "window", "state", "state", "all", "chunk", "ring")
-    keeps = [_one_of(random, *["all"] * 9, "window", "state")]
-    keeps += random.choices(others, k=_one_of(random, 0, 1, 1, 1, 2, 2, 3))
-    random.shuffle(keeps)
-    for layer, keep in enumerate(keeps):
-        size = common * _one_of(random, 1, 1, 1, 1, 2)
+    apart = common * _one_of(random, 1, 1, 1, 2)  # states far apart let a hit end inside a block
+    for layer, keep in enumerate(random.sample(keeps, len(keeps))):
+        size = common * _one_of(random, *[1] * 7, 2)
         span = {"window": _one_of(random, 5, 8, 13, 2, size + 1), "chunk": 2 * size}.get(keep)
         fields = {"keep": keep, "span": span, "dtype": _one_of(random, *_DTYPES[:3])}
         if keep == "state":

@@ -1,7 +1,7 @@
-"""Generated workloads. Each turns on a few of the engine's abilities, and then uses them heavily."""
+"""Generated workloads. Each turns on a few of the engine's abilities, and uses them heavily."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from math import lcm
 from random import Random
 from typing import Any, cast
@@ -32,8 +32,59 @@ _ATTACHED = ("", "x", "x", "y", "z", "xy", "xz", "xx", "yx")
 _ROOMY = 2**40
 
 
+@dataclass(frozen=True, kw_only=True)
+class Style:
+    """What a workload draws from. Its pool holds so many `requests` of `max_len` tokens.
+
+    `keeps` are generated topologies. A `pace` is the chance of another request in a tick, and
+    `rate` that of using an ability. A step has one of so many `parts` of `max_len`.
+    """
+
+    keeps: tuple[str, ...] = (
+        *("all", "all", "all state", "all state", "all window", "all window", "all chunk"),
+        *(
+            "all all state",
+            "all state ring",
+            "all window state",
+            "all window window",
+            "window state",
+        ),
+    )
+    requests: tuple[int, ...] = (1,)
+    paces: tuple[float, ...] = (0.08, 0.25, 0.5, 0.85)
+    prompts: tuple[str, ...] = ("stem", "stem", "cut", "new", "same", "next", "part", "near")
+    outputs: tuple[str, ...] = ("one", "few", "some", "all")
+    parts: tuple[int, ...] = (1, 2, 3, 5, 8, 12)
+    most: int = 11
+    rate: float = 0.25
+
+
+_MIXED = Style(requests=(1, 1, 2, 3, 16))
+_COLLIDING = Style(
+    paces=(0.4, 0.85), prompts=("short", "short", "cut"), outputs=("some", "all"), most=7
+)
+_REUSING = Style(
+    requests=(4, 16, 16),
+    paces=(0.15, 0.4),
+    prompts=("stem",) * 8 + _MIXED.prompts,
+    outputs=("one", "few"),
+    rate=0.12,
+)
+# One request fills the pool. A group that stands alone has no other's blocks to hide behind.
+_FILLING = Style(
+    keeps=("state", "state", "state", "window", "window", "chunk", "all state", "all window"),
+    prompts=("long", "long", "new", "same", "near"),
+    outputs=("one", "few"),
+    parts=(2, 2, 3, 3, 8),
+    most=4,
+    rate=0.12,
+)
+STYLES = (_MIXED, _MIXED, _COLLIDING, _REUSING, _FILLING, _FILLING)
+
+
 def served_case(
     random: Random,
+    style: Style,
     topology: Topology | None,
     policies: Sequence[str],
     layouts: Sequence[str],
@@ -43,33 +94,40 @@ def served_case(
     able, pick = offer.abilities, random.choice
     in_flight = pick((1, 2, 2, 3)) if "in_flight" in able else 1
     drafts = pick((0, 0, 1, 2, 3)) if "drafts" in able else 0
-    changed = pick((0.0, 0.15, 0.15, 0.3))
+    changed = pick((0.0, 0.1, 0.25, 0.5))
     serving = Serving(
         steps_in_flight=in_flight,
         max_requests=pick((2, 4, 8, 8)),
         lookahead=pick((0, 1, drafts, drafts)) if drafts and "lookahead" in able else 0,
         transfers=bool({"load", "send"} & set(able)) and random.random() < 0.35,
+        priorities=random.random() < 0.5,
         settings={k: pick(v) for k, v in offer.settings.items() if v and random.random() < changed},
     )
+    max_len = pick((24, 33, 48, 64, 96))
     options = Options(
         policy=cast(Policy, "published" if "published" in policies else pick(policies)),
         layout=cast(Layout, pick([layouts[0], *(each for each in layouts if each != "layer")])),
         memory_bytes=_ROOMY,
-        max_len=pick((24, 33, 48, 64, 96)),
-        step_tokens=in_flight * pick((5, 8, 12, 19, 32, 96)),
+        max_len=max_len,
+        step_tokens=in_flight * max(5, pick([max_len // parts for parts in style.parts])),
         prefix_caching=random.random() < 0.9,
         draft_tokens=drafts,
-        checkpoint_blocks=pick((0, 1)),
+        checkpoint_blocks=pick((0, 1, 1)),
     )
-    return Case(topology=topology or served_topology(random), options=options), serving
+    return Case(
+        topology=topology or served_topology(random, pick(style.keeps).split()), options=options
+    ), serving
 
 
-def with_workload(random: Random, case: Case, plan: Plan, serving: Serving, offer: Offer) -> Case:
+def with_workload(
+    random: Random, style: Style, case: Case, plan: Plan, serving: Serving, offer: Offer
+) -> Case:
     """The pool holds a single request of `max_len` tokens, or a few, or all."""
-    requests, spare = random.choice(((1, 0), (1, 1), (1, 3), (1, 8), (2, 0), (3, 0), (16, 0)))
+    requests = random.choice(style.requests)
+    spare = random.choice((0, 1, 2, 3, 4, 6, 9)) if requests == 1 else 0
     spare += len(underestimated_groups(plan)) * sum(pool.need for pool in pools_of(plan))
     memory = memory_for(plan, requests) + spare * max(pool.block_bytes for pool in pools_of(plan))
-    actions = tuple(_Clients(random, case.options, plan, serving, offer).actions())
+    actions = tuple(_Clients(random, style, case.options, plan, serving, offer).actions())
     options = replace(case.options, memory_bytes=memory)
     return replace(case, options=options, workload=Workload(serving=serving, actions=actions))
 
@@ -78,11 +136,18 @@ class _Clients:
     """They share a system prompt, repeat each other, and go on from earlier answers."""
 
     def __init__(
-        self, random: Random, options: Options, plan: Plan, serving: Serving, offer: Offer
+        self,
+        random: Random,
+        style: Style,
+        options: Options,
+        plan: Plan,
+        serving: Serving,
+        offer: Offer,
     ) -> None:
         self._random, self._max_len, self._drafts = random, options.max_len, options.draft_tokens
-        uses = [*offer.abilities, "abort", "stop", "priority", "fail"]
-        self._uses = {use for use in uses if random.random() < (0.5 if use == "priority" else 0.25)}
+        self._style, uses = style, [*offer.abilities, "abort", "stop", "fail"]
+        self._uses = {use for use in uses if random.random() < style.rate}
+        self._uses |= {"priority"} if serving.priorities else set()
         self._uses -= {"reset"} if serving.transfers else {"load", "send"}
         if serving.transfers:
             self._uses |= {"load", "abort"} & set(uses) if random.random() < 0.7 else set()
@@ -93,8 +158,8 @@ class _Clients:
         self._sent: list[Submit] = []
 
     def actions(self) -> Iterator[Action]:
-        random, uses = self._random, self._uses
-        pace, count = random.choice((0.08, 0.25, 0.5, 0.85)), random.randint(4, 14)
+        random, uses, style = self._random, self._uses, self._style
+        pace, count = random.choice(style.paces), random.randint(3, style.most)
         for _ in range(200):
             while len(self._sent) < count and (not self._sent or random.random() < pace):
                 self._sent.append(self._submit(f"r{len(self._sent)}"))
@@ -112,10 +177,16 @@ class _Clients:
                 return
 
     def _submit(self, name: str) -> Submit:
-        random, pick = self._random, self._random.choice
-        prompt = self._prompt()[: self._max_len - 1]
+        random, pick, style = self._random, self._random.choice, self._style
+        prompt = self._prompt(pick(style.prompts))[: self._max_len - 1]
         room = self._max_len - len(prompt)
-        length = min(room, pick((1, 2, random.randint(1, 12), random.randint(1, 30), room)))
+        lengths = {
+            "one": 1,
+            "few": random.randint(2, 9),
+            "some": random.randint(2, 30),
+            "all": room,
+        }
+        length = min(room, lengths[pick(style.outputs)])
         offset, weights = pick((0, 1, 2, pick(self._sizes) - 1)), pick(_NAMES)
         media = [Media(id, offset + 7 * n, _MEDIA[id]) for n, id in enumerate(pick(_ATTACHED))]
         choices: dict[str, dict[str, Any]] = {
@@ -142,15 +213,24 @@ class _Clients:
                 request = replace(request, turns=(*request.turns, turn))
         return request
 
-    def _prompt(self) -> tuple[int, ...]:
+    def _prompt(self, kind: str) -> tuple[int, ...]:
         random, stem = self._random, self._stem
-        tail = self._words(self._length(random.choice((4, 16, self._max_len))))
-        prompts = [stem + tail, stem + tail, stem[: self._length(len(stem))] + tail, tail]
+        tail = self._words(self._length(random.choice((4, 16, 24, self._max_len))))
+        prompts = {
+            "stem": stem + tail,
+            "cut": stem[: self._length(len(stem))] + tail[:8],
+            "short": tail[:6],
+            "long": (stem + self._words(self._max_len))[: self._max_len - self._length(8)],
+        }
         for earlier in random.sample(self._sent, min(1, len(self._sent))):
             said, at = earlier.prompt + earlier.output, random.randrange(len(earlier.prompt))
-            prompts += [earlier.prompt, said + tail[:4], said[: self._length(len(said))]]
-            prompts.append((*said[:at], said[at] + 8, *earlier.prompt[at + 1 :]))
-        return random.choice(prompts)
+            prompts |= {
+                "same": earlier.prompt,
+                "next": said + tail[:4],
+                "part": said[: self._length(len(said))],
+                "near": (*said[:at], said[at] + 8, *earlier.prompt[at + 1 :]),
+            }
+        return prompts.get(kind, tail)
 
     def _length(self, most: int) -> int:
         """Often at the end of a block, or one token from it."""

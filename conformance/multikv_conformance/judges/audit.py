@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from multikv_conformance.judges import leaks, reads, writes
 from multikv_conformance.judges.reuse import Reuse
 from multikv_conformance.judges.story import broken, request_story
-from multikv_conformance.trace.shadow import SPOILT, Live, Shadow, Transfer
+from multikv_conformance.trace.shadow import SPOILT, Holding, Live, Shadow, Transfer
 from multikv_conformance.verdict.finding import Mismatch, Notes
 from multikv_contract import BadInput, trace
 
@@ -22,6 +22,7 @@ class Audit:
         self._reuse = header.reuse and Reuse(self.shadow, header.reuse)
         self._states = [n for n, group in enumerate(header.groups) if group.keep == "state"]
         self._free: tuple[int, ...] | None = None  # while it is current
+        self._alone: str | None = None  # the only holder at the last count, until another comes
         self._doomed: dict[str, Mismatch] = {}  # requests whose results must be dropped
         self._begun: set[str] = set()
 
@@ -38,15 +39,17 @@ class Audit:
             self._seen["requests"] += 1
         elif self._reuse:
             self._reuse.forget()
-        self.shadow.state_prompt(request)
+        new = Live(request, [Holding() for _ in self.shadow.groups])
+        self.shadow.requests.setdefault(request.request, new).state_prompt(request)
 
     def _on_table(self, table: trace.Table) -> None:
         live = self.shadow.request(table.request)
+        self._alone = self._alone if self._alone == live.name else None
         self.shadow.set_table(live, table.group, table.blocks, table.column)
 
     def _on_step(self, step: trace.Step) -> None:
         """States and rings are read before the step writes anything; pages, after."""
-        shadow = self.shadow
+        shadow, self._alone = self.shadow, None
         batch = [(self._begin(chunk), chunk) for chunk in step.chunks]
         leaks.check_holdings(shadow)
         for live, chunk in batch:
@@ -132,8 +135,12 @@ class Audit:
                 self._reuse.forget()
 
     def _on_release(self, release: trace.Release) -> None:
+        live = self.shadow.request(release.request)
+        if release.for_room and self._alone == live.name:
+            difference = f"is preempted at {live.length} tokens, though nothing else holds a block"
+            raise self._stuck(live, difference)
         self._seen["preemptions"] += 1
-        self.shadow.release(self.shadow.request(release.request))
+        self.shadow.release(live)
         if self._reuse:
             self._reuse.forget()
 
@@ -153,7 +160,7 @@ class Audit:
     def _on_free(self, free: trace.Free) -> None:
         leaks.check_holdings(self.shadow)
         leaks.check_free(self.shadow, free.blocks, settled=not self.shadow.header.late_free)
-        self._free = free.blocks
+        self._free, self._alone = free.blocks, leaks.only_holder(self.shadow, free.blocks)
         if self._reuse:
             self._reuse.counted(free.blocks)
 
@@ -176,10 +183,13 @@ class Audit:
                 f"never ends: the engine stops at {live.length} tokens, for a prompt of"
                 f" {len(live.given.tokens)}{free} and {len(shadow.requests)} requests left"
             )
-            story = [request_story(live, group) for group in range(len(shadow.groups))]
-            raise broken(shadow, "progress", f"request {live.name}", difference, story)
+            raise self._stuck(live, difference)
         if self._free is not None:
             leaks.check_free(shadow, self._free, settled=True)
+
+    def _stuck(self, live: Live, difference: str) -> Mismatch:
+        story = [request_story(live, group) for group in range(len(self.shadow.groups))]
+        return broken(self.shadow, "progress", f"request {live.name}", difference, story)
 
     @property
     def _overlaps(self) -> bool:

@@ -1,6 +1,7 @@
 """A request's holdings stay within the engine's bound, and every other block is free."""
 
 from collections.abc import Sequence
+from itertools import islice
 
 from multikv_conformance.judges.story import block_story, broken, request_story
 from multikv_conformance.trace.shadow import Block, Shadow
@@ -32,6 +33,18 @@ def check_free(shadow: Shadow, counts: Sequence[int], *, settled: bool) -> None:
             difference = f"free blocks of pool {number}: expected {expected}, got {free}"
             story = _suspects(shadow, number, counted_twice=free > expected)
             raise broken(shadow, "leaks", "", difference, story)
+
+
+def only_holder(shadow: Shadow, free: Sequence[int]) -> str | None:
+    """The request that holds every block that is not free, if there is one."""
+    holders = (r.name for r in shadow.requests.values() if any(t.blocks for t in r.tables))
+    names = list(islice(holders, 2))
+    sizes = [
+        free + held + len(r)
+        for free, held, r in zip(free, shadow.held, shadow.reserved, strict=True)
+    ]
+    is_settled = sizes == [pool.blocks for pool in shadow.header.pools] and not shadow.transfers
+    return names[0] if len(names) == 1 and is_settled else None
 
 
 def _misuse(shadow: Shadow, block: Block) -> str:

@@ -17,30 +17,29 @@ class Kept:
 
 
 class Reuse:
-    """`_paged` has each prefix that the groups that keep all were given, and whether for certain."""
+    """`_paged` has each prefix that was ever computed, and until when its pages are certain."""
 
     def __init__(self, shadow: Shadow, policy: trace.Reuse) -> None:
         self._shadow, self._policy = shadow, policy
         pools = zip(shadow.header.pools, shadow.reserved, strict=True)
         self._sizes = self._until = [pool.blocks - len(reserved) for pool, reserved in pools]
         self._kept: dict[int, Kept] = {}
-        self._paged: dict[int, bool] | None = {} if "junction" in policy.keeps else None
+        self._paged: dict[int, list[int] | None] | None = None
+        self._paged = {} if "junction" in policy.keeps else None
         self._points: dict[str, dict[int, str]] = {}  # of each request that adds to the cache
         self._coming: defaultdict[int, list[tuple[str, int, int, str]]] = defaultdict(list)
 
     def lost(self, live: Live, hit: int, *, first: bool) -> tuple[int, str] | None:
-        """A request begins, for the `first` time or not. The longer hit that it was due, and why."""
+        """The longer hit that was due to a request, and why. It begins, perhaps not `first`."""
         unit, ahead, limit = self._policy.unit, self._policy.ahead, live.given.max_hit
         most = len(live.given.tokens) - max(1, ahead)
         lengths = range(min(most, most if limit is None else limit) // unit * unit, 0, -unit)
         points = self._points[live.name] = {}
         if first and "prompt" in self._policy.keeps:
             points[most // unit * unit] = "the end of its prompt"
-        if not self._is_within(self._sizes):
-            self._paged = None
         if first and self._paged is not None:
             length = next((n for n in lengths if live.tags[n + ahead] in self._paged), 0)
-            if length > hit and self._paged[live.tags[length + ahead]]:
+            if length > hit and self._is_within(self._paged[live.tags[length + ahead]]):
                 points.setdefault(length, "where it parted from an earlier request")
         for length in lengths:
             kept = self._kept.get(live.tags[length + ahead])
@@ -59,7 +58,7 @@ class Reuse:
                 break
             tag, why = live.tags[length + ahead], ""
             if self._paged is not None:
-                self._paged.setdefault(tag, False)
+                self._paged.setdefault(tag, None)
             if points is not None and length + ahead <= len(live.given.tokens):
                 why = "in its prompt" if "all" in self._policy.keeps else points.get(length, "")
                 self._coming[live.step].append((live.name, length, tag, why))
@@ -68,12 +67,14 @@ class Reuse:
         for name, length, tag, why in self._coming.pop(step, ()):
             if name in self._points:
                 if self._paged is not None:
-                    self._paged[tag] = True
+                    self._paged[tag] = self._until
                 if why:
                     told = f"{name} computed these {length} tokens by step {step}, {why}"
                     self._kept[tag] = Kept(self._until, told, once=why.startswith("the end"))
         if len(self._kept) > 2 * sum(self._sizes):  # more than the pool could hold
             self._kept.clear()
+        if self._paged is not None and len(self._paged) > 2 * sum(self._sizes):
+            self._paged = None
 
     def left(self, live: Live, *, finished: bool) -> None:
         """It has ended. Where nothing is released early, its output is kept too."""
@@ -92,8 +93,10 @@ class Reuse:
 
     def forget(self) -> None:
         """After a preemption, a reset, a failed load or a prompt that grew, nothing is due."""
-        self._kept, self._paged = {}, None
+        self._kept, self._paged = {}, self._paged and dict.fromkeys(self._paged)
         self._coming.clear()
 
-    def _is_within(self, until: list[int]) -> bool:
+    def _is_within(self, until: list[int] | None) -> bool:
+        if until is None:
+            return False
         return all(taken <= most for taken, most in zip(self._shadow.taken, until, strict=True))

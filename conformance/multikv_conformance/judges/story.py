@@ -36,11 +36,12 @@ def block_story(block: Block | None) -> list[str]:
 
 def request_story(live: Live, group: int) -> str:
     """Its hit, its identity and the end of its table."""
-    held, given = live.tables[group].blocks, live.given
+    held = live.tables[group].blocks
     end = max(held, default=-1) + 1
     columns = range(max(0, end - _MOST_COLUMNS), end)
     table = ["…"] * bool(columns.start) + [str(held[c].id) if c in held else "-" for c in columns]
-    return f"{live.name}: hit {live.hit or 0}{identity(given)}, table [{', '.join(table)}]"
+    hit = live.hit or 0
+    return f"{live.signature}: hit {hit}, table [{', '.join(table)}] in group {group}"
 
 
 def content(cell: Cell | None, live: Live, group: int, position: int) -> str:
@@ -61,6 +62,23 @@ def content(cell: Cell | None, live: Live, group: int, position: int) -> str:
     return f"{held}, from other tokens or under another identity"
 
 
-def identity(given: trace.Request) -> str:
-    parts = [f", {key} {value}" for key in ("adapter", "salt") if (value := getattr(given, key))]
-    return "".join(parts + [f", media {media.id} at {media.offset}" for media in given.media])
+def told(record: trace.Record) -> str:
+    """
+    >>> told(trace.Step((trace.Chunk("a", 4, (7, 8)),))), told(trace.End("a", "aborted"))
+    ('a runs tokens 4-5', 'a ends as aborted')
+    """
+    match record:
+        case trace.Step(chunks):
+            spans = (
+                f"{c.request} runs tokens {c.start}-{c.start + len(c.tokens) - 1}" for c in chunks
+            )
+            return ", ".join(spans)
+        case trace.Load(name) | trace.Send(name):
+            return f"the {record.op} of {name} begins"
+        case trace.Arrived(name, failed_at):
+            return f"the transfer of {name} {'ends' if failed_at is None else 'fails'}"
+        case trace.Release(name):
+            return f"{name} is preempted"
+        case trace.End(name, reason):
+            return f"{name} ends as {reason}"
+    return record.op

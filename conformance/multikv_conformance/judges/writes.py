@@ -5,7 +5,7 @@ States and rings are read whole by every step, so `reads` finds what was done to
 
 from collections.abc import Iterator
 
-from multikv_conformance.judges.story import block_story, broken, identity, request_story, token_of
+from multikv_conformance.judges.story import block_story, broken, request_story, token_of
 from multikv_conformance.trace.shadow import (
     SCRATCH,
     SPOILT,
@@ -38,10 +38,16 @@ def write_tokens(
         if block is None or block is not last:
             last = _own(shadow, live, number, position, block)
         if position >= end:
-            cell: Cell = number, SCRATCH, position, live.name, None
+            cell: Cell = number, SCRATCH, position, live.signature, None
         else:
             after = following(live, position) if group.reads_ahead else None
-            cell = number, SPOILT if spoilt else live.tags[position + 1], position, live.name, after
+            cell = (
+                number,
+                SPOILT if spoilt else live.tags[position + 1],
+                position,
+                live.signature,
+                after,
+            )
         put(shadow, last, offset, cell, live.name)
 
 
@@ -52,7 +58,9 @@ def write_states(shadow: Shadow, live: Live, state: trace.State, *, spoilt: bool
         if block := shadow.block(shadow.groups[state.group].pool, number):
             _own(shadow, live, state.group, length - 1, block)
             tag = SPOILT if spoilt else live.tags[length]
-            replace(shadow, block, {0: (state.group, tag, length - 1, live.name, None)}, live.name)
+            replace(
+                shadow, block, {0: (state.group, tag, length - 1, live.signature, None)}, live.name
+            )
 
 
 def pad(shadow: Shadow, number: int, slot: int) -> None:
@@ -89,7 +97,9 @@ def begin_load(shadow: Shadow, live: Live, load: trace.Load) -> Transfer:
     cells = list(rows_of(shadow, live, load.start, load.end))
     for number, block_id in load.states:
         if block := shadow.block(shadow.group(number).pool, block_id):
-            cells.append((block, 0, (number, live.tags[load.end], load.end - 1, live.name, None)))
+            cells.append(
+                (block, 0, (number, live.tags[load.end], load.end - 1, live.signature, None))
+            )
     transfer, what = Transfer(live.name, "load", cells), f"the load of {live.name}"
     for block in transfer.blocks:
         _refuse_during_transfer(shadow, block, what)
@@ -99,7 +109,7 @@ def begin_load(shadow: Shadow, live: Live, load: trace.Load) -> Transfer:
                 f" in which {block.user} uses that block"
             )
             raise broken(shadow, "transfers", "", difference, block_story(block))
-        block.story.append(f"{shadow.now}: {what} began{identity(live.given)}")
+        block.story.append(f"{shadow.now}: {what} began")
     for block, offset, cell in cells:
         put(shadow, block, offset, cell, what)
         del block.cells[offset]
@@ -116,7 +126,7 @@ def rows_of(shadow: Shadow, live: Live, start: int, end: int) -> Iterator[tuple[
             for position in range(max(start, first), end):
                 if block := table.get(0 if group.keep == "ring" else position // size):
                     tag = live.tags[position + 1]
-                    yield block, position % size, (number, tag, position, live.name, None)
+                    yield block, position % size, (number, tag, position, live.signature, None)
 
 
 def _own(shadow: Shadow, live: Live, number: int, position: int, block: Block | None) -> Block:
@@ -129,7 +139,7 @@ def _own(shadow: Shadow, live: Live, number: int, position: int, block: Block | 
         story = [*block_story(block), request_story(live, number)]
         raise broken(shadow, "writes", token_of(shadow, live, number, position), difference, story)
     if block.user != live.name or not block.cells:
-        line = f"{shadow.now}: {live.name} wrote it from token {position}{identity(live.given)}"
+        line = f"{shadow.now}: {live.name} wrote it from token {position}"
         block.story.append(line)
     _use(shadow, block, live.name)
     return block

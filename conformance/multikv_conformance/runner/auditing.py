@@ -1,6 +1,7 @@
 """Judging a trace, as a scheduler gives it or as a file holds it."""
 
 import io
+from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -8,12 +9,15 @@ from dataclasses import replace
 
 from multikv_conformance.judges.audit import Audit
 from multikv_conformance.judges.clients import check_end
+from multikv_conformance.judges.story import told
 from multikv_conformance.trace.lines import line_of, read_records
 from multikv_conformance.trace.play import play
 from multikv_conformance.verdict.finding import Mismatch, Notes, differences, field_name, mismatch
 from multikv_contract import BadInput, Unsupported, Workload, trace
 from multikv_contract.formats import to_json
 
+_RECENT = 6
+_TOLD = (trace.Step, trace.Load, trace.Send, trace.Arrived, trace.Release, trace.End, trace.Reset)
 _KEPT: ContextVar[list[str] | None] = ContextVar("kept", default=None)
 
 
@@ -45,7 +49,7 @@ def judge_workload(
 ) -> None:
     """The trace must also equal that of `twin`, if there is one."""
     audit, expected = KeptAudit(scheduler.header, notes), twin and play(twin, workload)
-    for record in play(scheduler, workload):
+    for record in _with_history(play(scheduler, workload)):
         if expected and (wanted := next(expected)) != record:
             path, *values = next(
                 differences(*(to_json(r, defaults=True) for r in (wanted, record)))
@@ -56,6 +60,22 @@ def judge_workload(
         if isinstance(record, trace.End):
             check_end(audit.shadow, workload, record)
         audit.see(record)
+
+
+def _with_history(records: Iterator[trace.Record]) -> Iterator[trace.Record]:
+    """An engine's crash gets a note of what had last happened."""
+    recent: deque[tuple[int, trace.Record]] = deque(maxlen=_RECENT)
+    steps = 0
+    try:
+        for record in records:
+            if isinstance(record, _TOLD) and (not isinstance(record, trace.Step) or record.chunks):
+                recent.append((steps + 1, record))
+            steps += isinstance(record, trace.Step)
+            yield record
+    except Exception as error:
+        for step, record in recent:
+            error.add_note(f"step {step}: {told(record)}")
+        raise
 
 
 def judge_file(file: io.BufferedReader, name: str) -> Notes:

@@ -8,7 +8,7 @@ from random import Random
 from multikv_conformance.backends.candidate import Candidate
 from multikv_conformance.cases.generated import generated_case
 from multikv_conformance.cases.traffic import life_cycle
-from multikv_conformance.cases.workloads import served_case, with_workload
+from multikv_conformance.cases.workloads import STYLES, served_case, with_workload
 from multikv_conformance.runner.cost import check_search
 from multikv_conformance.runner.trial import Judge, Trial, prescribes_overlap
 from multikv_conformance.verdict.finding import Notes
@@ -56,12 +56,13 @@ class Exploration:
 
         def run(seed: str, notes: Notes) -> None:
             random, offer = Random(seed), candidate.backend.offer
+            style = random.choice(STYLES)
             case, serving = served_case(
-                random, topology, candidate.policies, candidate.layouts, offer
+                random, style, topology, candidate.policies, candidate.layouts, offer
             )
             roomy = self._trial(case, notes)
             with roomy.judging("allocate"):
-                case = with_workload(random, case, roomy.plan, serving, offer)
+                case = with_workload(random, style, case, roomy.plan, serving, offer)
             replace(roomy, case=case).run("allocate")
 
         return self._each(run, examples)

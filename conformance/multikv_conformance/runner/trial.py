@@ -203,4 +203,11 @@ def _crash(level: Level, error: Exception) -> Finding:
     places = [f"called by {frame.name}, {frame.filename}:{frame.lineno}" for frame in frames]
     places[0] = places[0].replace("called by", "raised in", 1)
     words = f"{type(error).__name__}: {str(error) or frames[0].line}"
-    return Finding(level, "error", words, rule, tuple(places), "progress" * (level == "allocate"))
+    return Finding(
+        level,
+        "error",
+        words,
+        rule,
+        (*places, *getattr(error, "__notes__", ())),
+        "progress" * (level == "allocate"),
+    )

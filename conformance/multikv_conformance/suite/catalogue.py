@@ -36,7 +36,7 @@ _GENERATED: dict[Level, tuple[int, int, int]] = {
     "store": (2, 8, 6),
 }
 # By whether a backend schedules: rounds, generated checks in each, and workloads in each check.
-_WORKLOADS = {False: (1, 2, 4), True: (3, 10, 25)}
+_WORKLOADS = {False: (1, 2, 4), True: (3, 10, 60)}
 _ARITHMETIC = ((AWKWARD, "short"), (BROAD, "short"), (WIDE, "long-chunks"), (LONG, "long-context"))
 _OVERLAPS = 600
 

@@ -47,7 +47,7 @@ class Recorder:
                 yield trace.Rollback(name, tokens)
             case Preempt(name):
                 del self.tables[name]
-                yield trace.Release(name)
+                yield trace.Release(name, for_room=False)
             case Free(name):
                 yield trace.End(name)
             case _:

@@ -55,10 +55,20 @@ class Live:
     length: int = 0
     drafts: int = 0
     step: int = 0
+    signature: str = ""  # its name and its identity
 
     @property
     def name(self) -> str:
         return self.given.request
+
+    def state_prompt(self, given: trace.Request) -> None:
+        parts = [f"{key} {value}" for key in ("adapter", "salt") if (value := getattr(given, key))]
+        parts += [f"media {media.id} at {media.offset}" for media in given.media]
+        self.signature = f"{self.name} ({', '.join(parts)})" if parts else self.name
+        self.given, self.tokens, self.tags = given, [], [hash((given.adapter, given.salt))]
+        self.write(0, given.tokens)
+        for table in self.tables:
+            table.checked = 0
 
     def write(self, start: int, tokens: tuple[int, ...]) -> None:
         """Its tokens from `start` on are these. Later ones stay, if these were known."""
@@ -133,14 +143,6 @@ class Shadow:
             self.blocks[pool, number] = Block(pool, number)
             self.touched[self.blocks[pool, number]] = None
         return self.blocks[pool, number]
-
-    def state_prompt(self, given: trace.Request) -> None:
-        tables = [Holding() for _ in self.groups]
-        live = self.requests.setdefault(given.request, Live(given, tables))
-        live.given, live.tokens, live.tags = given, [], [hash((given.adapter, given.salt))]
-        live.write(0, given.tokens)
-        for table in live.tables:
-            table.checked = 0
 
     def set_table(self, live: Live, group: int, blocks: trace.Blocks, first: int | None) -> None:
         """Without `first`, the columns after these blocks are released."""

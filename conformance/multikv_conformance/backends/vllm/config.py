@@ -14,7 +14,6 @@ from multikv_contract.workload import Setting
 # The values that workloads try besides the default. These go to vLLM's class as they are.
 _FIELDS: dict[str, dict[str, tuple[Setting, ...]]] = {
     "SchedulerConfig": {
-        "policy": ("priority",),
         "long_prefill_token_threshold": (4, 7, 16),
         "long_prefill_token_threshold_adaptive": (True,),
         "scheduler_reserve_full_isl": (False,),
@@ -92,6 +91,7 @@ def scheduler_config(vllm: Any, plan: Plan, options: Options, serving: Serving) 
         is_encoder_decoder=False,
         max_num_seqs=min(serving.max_requests, budget),
         max_num_batched_tokens=budget,
+        policy="priority" if serving.priorities else "fcfs",
         async_scheduling=depth > 1,
         async_scheduling_depth=max(depth, 2),
         enable_chunked_prefill=splits or budget <= options.max_len or "whole_prefills" not in given,

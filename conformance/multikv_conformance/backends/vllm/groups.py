@@ -1,4 +1,4 @@
-"""A plan's groups in vLLM's types. Scheduling looks at no page, so each has one of the least size."""
+"""A plan's groups in vLLM's types. Scheduling looks at no page, so each page is the least."""
 
 from typing import Any
 

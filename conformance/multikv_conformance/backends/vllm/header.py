@@ -14,6 +14,7 @@ def vllm_header(
 ) -> trace.Header:
     """Its rings hold only rows that are not yet compressed, so they start empty at a hit."""
     groups, caches = [], any(group.keep != "ring" for group in plan.groups)
+    caches &= all((g.keep, g.span) != ("window", 1) for g in plan.groups)  # it reads no block
     caches &= "prompt_embeds" not in serving.settings  # they are in the key of every block
     for planned, group in zip(plan.groups, tracing.groups(plan, options), strict=True):
         size = block_size(planned, options)
@@ -43,7 +44,7 @@ def _beyond_plan(config: Any, options: Options, keep: str, size: int) -> int:
     """
     if keep == "state" and config.cache_config.enable_prefix_caching:
         sparse = config.cache_config.prefix_cache_retention_interval is not None
-        steps, crossed = config.max_concurrent_batches, options.draft_tokens // size
+        steps, crossed = config.max_concurrent_batches, ceil_div(options.draft_tokens, size)
         return int((steps - 1) * (1 + options.checkpoint_blocks) + steps * crossed + sparse)
     return ceil_div(config.num_lookahead_tokens, size) if keep in ("window", "chunk") else 0
 

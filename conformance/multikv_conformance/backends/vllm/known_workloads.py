@@ -17,7 +17,7 @@ def kind_in_workload(case: Case, finding: Finding) -> str | None:
         workload.serving,
         reference_plan(case.topology, case.options),
     )
-    sizes = [group.block_tokens for group in plan.groups if group.keep != "ring"]
+    sizes = {group.block_tokens for group in plan.groups}
     states = [g.block_tokens for g in plan.groups if g.keep == "state" and options.prefix_caching]
     named = re.search(r"request ([^,]+)(?:, token \d+, group (\d+))?", finding.subject)
     request = next((r for r in workload.requests if named and r.request == named[1]), None)
@@ -30,13 +30,18 @@ def kind_in_workload(case: Case, finding: Finding) -> str | None:
             return "drafts-outrun-state"
         if group.keep == "chunk" and (group.span or 0) % group.block_tokens:
             return "hit-before-chunk" if options.prefix_caching else None
-    if finding.checker == "reuse" and states and len(set(sizes)) > 1:
-        return "split-grid" if options.checkpoint_blocks or max(sizes) > states[0] else None
+    if finding.checker == "reuse" and states and len(sizes) > 1:
+        has_spans = any(group.span for group in plan.groups)
+        is_split = options.checkpoint_blocks or has_spans or max(sizes) > states[0]
+        return "split-grid" if is_split else None
     if "Cannot get" in finding.difference and serving.settings.get("connector") == "synchronous":
         return (
             "uncounted-state-load" if states and any(r.remote for r in workload.requests) else None
         )
-    if finding.difference.startswith("never ends"):
+    if "IndexError" in finding.difference and "find_longest_cache_hit" in finding.changes[0]:
+        is_multi_module = serving.settings.get("drafter") == "multi_module_mtp"
+        return "lookahead-hashes" if is_multi_module and len(plan.groups) == 1 else None
+    if finding.difference.startswith(("never ends", "is preempted")):
         return _kind_of_stall(plan, options, workload, bool(states))
     return None
 

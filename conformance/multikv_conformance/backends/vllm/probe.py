@@ -78,7 +78,7 @@ _HOW = "`./nox -s vllm` installs one; to use your own, put its checkout on PYTHO
 
 
 def load_vllm() -> SimpleNamespace:
-    """Every needed name, whatever its module, and `version`. `plans` says if it has the plan level."""
+    """Every needed name, and `version`. `plans` says whether it has the plan level."""
     spec = find_spec("vllm")
     if spec is None or spec.origin is None:  # any folder called vllm is a namespace package
         raise BadInput(f"vLLM is not installed. {_HOW}", "--backend")

@@ -69,6 +69,7 @@ class VllmScheduler:
         self._submitted: dict[str, Submit] = {}
         self._clients: dict[str, _Client] = {}
         self._queue: deque[tuple[Any, Any]] = deque()
+        self._reset: set[str] = set()  # requests that a reset may have preempted
         self._scheduled, self._steps = False, 0
         self._trace: list[trace.Record] = []
 
@@ -92,6 +93,7 @@ class VllmScheduler:
             held = self._transfers or any(client.given.turns for client in self._clients.values())
             if self.real.reset_prefix_cache(not held and "gentle_reset" not in self._settings):
                 self._trace.append(trace.Reset())
+                self._reset = set(self._clients)
         self._scheduled = wants_step()
         if self._scheduled:
             with _stated_limits():
@@ -116,7 +118,8 @@ class VllmScheduler:
         lines = self._trace
         for name in sorted((output.preempted_req_ids or set()) & self._clients.keys()):
             self._clients[name].tables = [[] for _ in self.header.groups]
-            lines.append(trace.Release(name))
+            lines.append(trace.Release(name, for_room=name not in self._reset))
+        self._reset = set()
         lines += self._worker.update(output, self._submitted)
         self._report_tables(output.num_scheduled_tokens)
         if output.new_block_ids_to_zero:
