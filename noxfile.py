@@ -133,7 +133,7 @@ def vllm(session: nox.Session) -> None:
         if not (checkout / "vllm" / "__init__.py").is_file():
             session.error(f"{checkout} is no checkout of vLLM: it has no vllm/__init__.py")
     imports = install_vllm(session, checkout)
-    check = ["-m", "multikv_cli", "check", "--backend", "vllm", "--workers", "0", *arguments]
+    check = ["-m", "multikv_cli", "check", "--backend", "vllm", *arguments]
     python(session, *check, imports=imports)
 
     shared = argparse.ArgumentParser(allow_abbrev=False, add_help=False)

@@ -7,7 +7,17 @@ from typing import Any
 from unittest.mock import patch
 
 from benchmarks.timing import Line, Peer, Skipped, Target, race, require_equal
-from multikv_contract import Backend, BadInput, Chunk, GroupId, KvCache, Options, Topology
+from multikv_contract import (
+    Backend,
+    BadInput,
+    Chunk,
+    GroupId,
+    KvCache,
+    Options,
+    Serving,
+    Submit,
+    Topology,
+)
 from multikv_models.declare import declare
 from multikv_models.miniatures import MINIATURES
 
@@ -107,13 +117,17 @@ def _allocate_lines(
     backend: Backend, vllm: Any, topology: Topology, count: int, caching: bool
 ) -> list[Line]:
     """Ours also builds the step's tables and slot mappings, which vLLM leaves to its workers."""
-    from multikv_conformance.backends.vllm.engine import Engine
+    from multikv_conformance.backends.vllm.scheduler import VllmScheduler
 
     options = replace(_OPTIONS, prefix_caching=caching)
     planned = backend.plan(topology, options)
     planned = replace(planned, num_blocks=count * 128)
-    allocator, engine = backend.allocator(planned, options), Engine(vllm, planned, options)
-    manager, requests = engine.blocks, []
+    allocator, serving = (
+        backend.allocator(planned, options),
+        Serving(settings={"retention": "dense"}),
+    )
+    engine = VllmScheduler(vllm, topology, planned, options, serving)
+    manager, requests = engine.real.kv_cache_manager, []
 
     def advance(request: Any, tokens: int) -> None:
         manager.allocate_slots(request, tokens).get_block_ids(allow_none=True)
@@ -124,7 +138,8 @@ def _allocate_lines(
         name, prompt = str(number), (number, *range(200 + number % 64))
         allocator.admit(name, prompt)
         allocator.step([Chunk(name, prompt)])
-        requests.append(engine.request(name, prompt, len(prompt)))
+        engine.submit(Submit(name, prompt, (1,)))
+        requests.append(engine.real.requests[name])
         advance(requests[-1], len(prompt))
         requests[-1].status = vllm.RequestStatus.RUNNING
     chunks = [Chunk(request.request_id, (1,)) for request in requests]

@@ -51,9 +51,10 @@ def _kernels(folder: str, names: tuple[str, ...], path: str) -> Target:
 
 _KERNELS = ("attend", "rows", "select", "states")
 _STORE = ("store", "copies", "overlap")
+_SCHEDULING = ("scheduler", "tracing")  # they drive the backend, and are no part of it
 _CHOICE_OF_DEVICE = ("__init__", "backend", "paths")
 TARGETS = {
-    "reference": Target("reference", ("*",)),
+    "reference": Target("reference", ("*",), without=("__init__", *_SCHEDULING)),
     "optimized": Target(
         "optimized", ("*",), "numba", LEVELS[:3], without=(*_STORE, *_CHOICE_OF_DEVICE)
     ),

@@ -105,6 +105,6 @@ def test_a_seeded_share_of_the_long_run_reaches_every_feature():
     for seed in range(3):
         result = one_round("optimized:numba", seed)
         assert (result.status, result.finding) == ("passed", None)
-        counts.update(result.counts)
+        counts.update(result.notes.seen)
     assert counts["events"] > 20_000
     assert [feature for feature in FEATURES if not counts[feature]] == []

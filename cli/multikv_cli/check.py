@@ -17,7 +17,7 @@ from multikv_conformance.reports.junit import junit as junit_xml
 from multikv_conformance.reports.markdown import markdown as markdown_text
 from multikv_conformance.reports.pages import suite_page
 from multikv_conformance.reports.terminal import suite_report
-from multikv_conformance.runner.trial import Judge
+from multikv_conformance.runner.planned import Judge
 from multikv_conformance.suite.known import read_known_failures
 from multikv_conformance.suite.run import run_suite
 from multikv_conformance.suite.settings import Settings

@@ -81,7 +81,8 @@ class ListScheduler:
 
     def submit(self, request: Submit) -> None:
         job = Job(request, request.answers(), list(request.prompt))
-        job.loads = self._serving.transfers and request.remote > 0 and len(request.prompt) > 1
+        has_remote = request.remote > 0 and len(request.prompt) > 1 and request.max_hit is None
+        job.loads = has_remote and self._serving.transfers
         self._waiting.append(job)
 
     def abort(self, request: str) -> None:
@@ -121,6 +122,7 @@ class ListScheduler:
                 return False
             job.private = job.loads
             most = len(job.tokens) if job.given.max_hit is None else job.given.max_hit + 1
+            most = 1 if job.loads else most  # a hit leaves a token of what is admitted
             try:
                 job.computed = self._allocator.admit(job.name, self._keyed(job, job.tokens)[:most])
             except PoolFull:

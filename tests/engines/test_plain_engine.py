@@ -134,8 +134,7 @@ def test_it_passes_generated_cases(hello):
     with closing(load_candidate(("--exec", plain_engine(**hello)))) as candidate:
         for level in candidate.levels:
             exploration = Exploration(candidate, "exact", seed=1)
-            exploration.plans(level, 15)
-            assert exploration.counts["cases"] > 3
+            assert exploration.plans(level, 15).seen["cases"] > 3
 
 
 def test_check_passes_an_own_grouping(tmp_path):

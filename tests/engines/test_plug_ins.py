@@ -49,8 +49,7 @@ def test_a_packer_alone_runs_under_a_whole_miniature(monkeypatch):
     trial.run("forward")
     assert tuple(group.caches for group in trial.plan.groups) != TOPOLOGY.groups
     exploration = Exploration(candidate, "exact", seed=0)
-    exploration.plans("plan", 30)
-    assert exploration.counts["cases"] > 20
+    assert exploration.plans("plan", 30).seen["cases"] > 20
 
 
 def test_a_class_is_found_from_the_working_folder(tmp_path):

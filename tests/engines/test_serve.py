@@ -74,8 +74,7 @@ def test_the_reference_passes_five_levels_in_another_process():
             short("glm-miniature").trial(candidate).run(level)
         Named(FAR_APART, scenario="chunked-prefill", requests=1).trial(candidate).run("store")
         exploration = Exploration(candidate, "exact", seed=0)
-        exploration.life_cycles("allocate", 5, 8)
-        assert exploration.counts["cases"]
+        assert exploration.life_cycles("allocate", 5, 8).seen["cases"]
 
 
 def test_the_optimized_backend_passes(served):

@@ -126,7 +126,7 @@ def first_failure(level, method, part):
         except Unsupported:
             continue
         except Mismatch as failure:
-            return shrink(failure, Trial(failure.case, candidate))
+            return shrink(failure, Trial(failure.case, candidate).failure_of)
     pytest.fail("the fault was missed")
 
 

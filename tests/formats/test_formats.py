@@ -1,11 +1,11 @@
 import json
 from pathlib import Path
+from random import Random
 
 import jsonschema
 import pytest
-from hypothesis import given, settings
 
-from multikv_conformance.cases.generated import cases
+from multikv_conformance.cases.generated import generated_case
 from multikv_conformance.golden.shipped import FOLDER
 from multikv_contract import Case, Topology
 from multikv_contract.formats import from_json, json_schema, to_json
@@ -13,13 +13,13 @@ from multikv_contract.formats import from_json, json_schema, to_json
 SCHEMAS = Path(__file__).parents[2] / "docs" / "schema"
 
 
-@settings(max_examples=50, derandomize=True, deadline=None, database=None)
-@given(cases(["published", "vllm"], ["block"], runs=False))
-def test_a_case_survives_json(case):
+@pytest.mark.parametrize("seed", range(50))
+def test_a_case_survives_json(seed):
+    case = generated_case(Random(seed), ["published", "vllm"], ["block"], runs=False)
     assert from_json(Case, json.loads(json.dumps(to_json(case)))) == case
 
 
-@pytest.mark.parametrize("name", ["topology", "case"])
+@pytest.mark.parametrize("name", ["topology", "case", "trace"])
 def test_the_published_schema_is_current(multikv, name):
     assert multikv("schema", name).output == (SCHEMAS / f"{name}.json").read_text()
 

@@ -1,24 +1,27 @@
 """Each known kind has a reproducer that shows it, and hides no other failure."""
 
+import runpy
 from pathlib import Path
 
 import pytest
-from multikv_conformance.backends.vllm.survey import reproduce, survey
 
 from multikv_conformance.backends.candidate import THE_REFERENCE
 from multikv_conformance.backends.vllm.known import KINDS, REPRODUCERS, KnownFailure
 from multikv_conformance.golden.check import golden_trial, load_cases
 from multikv_conformance.runner.named import Named
+from multikv_conformance.runner.survey import reproduce, survey
 from multikv_conformance.verdict.finding import Mismatch
+from multikv_contract import Unsupported
 from multikv_models.miniatures import MINIATURES
 
+SCRIPTS = Path(__file__).parents[2] / "reproducers" / "vllm"
 # The policy `vllm` gives this plan too, so it equals vLLM's and fails only the invariants.
 SHARED = "overlapping-strides"
 
 
 def replay(kind, candidate):
     (case,) = load_cases(REPRODUCERS / f"{kind}.json").values()
-    golden_trial(case, candidate).run("allocate" if case.events else "plan")
+    golden_trial(case, candidate).run("allocate" if case.events or case.workload else "plan")
 
 
 def test_kinds_reproducers_and_manual_agree():
@@ -40,9 +43,18 @@ def test_the_reference_fails_only_the_plan_that_it_shares():
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_reproducer_fails_and_is_recognised(vllm_candidate, kind):
     assert reproduce(kind).status == "known"
-    with pytest.raises(Mismatch if kind == SHARED else KnownFailure) as raised:
+    with pytest.raises(Mismatch if kind == SHARED else Unsupported) as raised:
         replay(kind, vllm_candidate)
-    assert kind == SHARED or raised.value.kind == kind
+    assert kind == SHARED or str(raised.value) == str(KnownFailure(kind))
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_script_shows_it_without_multikv(real_vllm, kind, capsys):
+    path = SCRIPTS / f"{kind.replace('-', '_')}.py"
+    assert "multikv" not in path.read_text()
+    with pytest.raises(SystemExit) as status:
+        runpy.run_path(str(path), run_name="__main__")
+    assert (status.value.code, "FAULT: " in capsys.readouterr().out) == (1, True)
 
 
 def test_a_known_symptom_on_other_input_fails(real_vllm, vllm_candidate, monkeypatch):

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from multikv_conformance.backends.vllm import probe
-from multikv_conformance.backends.vllm.settings import MissingSetting, _Settings
+from multikv_conformance.backends.vllm.settings import MissingSetting, StandIn
 from multikv_contract import BadInput
 
 LOAD = """
@@ -23,13 +23,13 @@ except BadInput as error:
 def mock_modules():
     """Each module's source, with all that the adapter needs in the last place that it looks."""
     modules = {"__init__": "__version__ = '9.9.dev1'\n"}
-    for paths, needs in probe._NEEDED.items():
+    for paths, needs in (*probe._NEEDED.items(), *probe._PLANNING.items()):
         lines = []
         for name, *parts in map(str.split, needs):
             keywords = "".join(f", {part}None" for part in parts if part.endswith("="))
             lines += [f"class {name}:", f"    def __init__(self{keywords}): pass"]
             lines += [f"    {part[1:]} = None" for part in parts if part.startswith(".")]
-        modules[paths[-1]] = "\n".join(lines)
+        modules[paths[-1]] = "\n".join([modules.get(paths[-1], ""), *lines])
     return modules
 
 
@@ -51,11 +51,11 @@ def test_any_version_with_the_names_is_taken(tmp_path):
 def test_everything_missing_is_named(tmp_path):
     modules = mock_modules()
     del modules["sampling_params"]
-    source = modules["v1.core.kv_cache_manager"].replace("allocate_slots", "reserve_slots")
-    modules["v1.core.kv_cache_manager"] = source.replace("hash_block_size", "hash_size")
+    source = modules["v1.core.sched.scheduler"].replace("add_request", "enqueue")
+    modules["v1.core.sched.scheduler"] = source.replace("hash_block_size", "hash_size")
     assert load(tmp_path, modules) == (
-        f"vLLM 9.9.dev1 in {tmp_path / 'vllm'} lacks KVCacheManager(hash_block_size=), "
-        "KVCacheManager.allocate_slots, vllm.sampling_params.SamplingParams"
+        f"vLLM 9.9.dev1 in {tmp_path / 'vllm'} lacks Scheduler(hash_block_size=), "
+        "Scheduler.add_request, vllm.sampling_params.SamplingParams"
     )
 
 
@@ -73,5 +73,5 @@ def test_no_vllm_says_how_to_get_one(monkeypatch):
 
 def test_a_setting_without_a_default_is_named():
     with pytest.raises(MissingSetting, match=r"CacheConfig\.novelty"):
-        _Settings(kind="CacheConfig").novelty  # noqa: B018
-    assert not hasattr(_Settings(kind="CacheConfig"), "novelty")
+        StandIn(kind="CacheConfig").novelty  # noqa: B018
+    assert not hasattr(StandIn(kind="CacheConfig"), "novelty")

@@ -8,7 +8,8 @@ from multikv_conformance.backends.candidate import Candidate
 from multikv_conformance.cases.shrink import is_small, shrink
 from multikv_conformance.files import case_text, write_atomically
 from multikv_conformance.runner.auditing import keeping_traces
-from multikv_conformance.runner.trial import Judge, Trial
+from multikv_conformance.runner.planned import Judge
+from multikv_conformance.runner.trial import Trial
 from multikv_conformance.verdict.finding import Mismatch, Notes
 from multikv_conformance.verdict.results import Result
 from multikv_contract import Case, Level

@@ -10,7 +10,8 @@ from multikv_conformance.cases.generated import generated_case
 from multikv_conformance.cases.traffic import life_cycle
 from multikv_conformance.cases.workloads import STYLES, served_case, with_workload
 from multikv_conformance.runner.cost import check_search
-from multikv_conformance.runner.trial import Judge, Trial, prescribes_overlap
+from multikv_conformance.runner.planned import Judge, prescribes_overlap
+from multikv_conformance.runner.trial import Trial
 from multikv_conformance.verdict.finding import Notes
 from multikv_contract import Case, Level, Topology, Unsupported
 

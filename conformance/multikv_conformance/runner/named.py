@@ -7,7 +7,8 @@ from typing import Any
 from multikv_conformance.backends.candidate import THE_REFERENCE, Candidate
 from multikv_conformance.cases.topologies import MAX_LEN
 from multikv_conformance.measures import memory_for
-from multikv_conformance.runner.trial import Judge, Trial
+from multikv_conformance.runner.planned import Judge
+from multikv_conformance.runner.trial import Trial
 from multikv_contract import Case, LatentCache, Layout, Options, Policy, Topology
 from multikv_reference.sizes import page_bytes, round_up
 

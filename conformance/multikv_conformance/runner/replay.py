@@ -10,7 +10,7 @@ from multikv_conformance.cases.described import abilities_used, described_worklo
 from multikv_conformance.judges.allocate import Lockstep, Parted, Stepped
 from multikv_conformance.judges.overlap import first_overlap
 from multikv_conformance.runner.auditing import KeptAudit, judge_workload
-from multikv_conformance.runner.trial import Trial
+from multikv_conformance.runner.planned import Planned
 from multikv_conformance.trace.driver import Driver
 from multikv_conformance.verdict.finding import Mismatch, Notes, mismatch
 from multikv_contract import Batch, Case, Level, Plan, Unsupported
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from multikv_conformance.judges.forward import ForwardRun, Oracle, Tokens
 
 
-def replay(trial: Trial, level: Level) -> None:
+def replay(trial: Planned, level: Level) -> None:
     if level == "allocate" and (trial.case.workload or trial.candidate.backend.schedules):
         _play(trial)
     elif level == "allocate":
@@ -36,7 +36,7 @@ def replay(trial: Trial, level: Level) -> None:
         _judge_forward(trial)
 
 
-def _play(trial: Trial) -> None:
+def _play(trial: Planned) -> None:
     """A scheduler gets events as the workload that they describe."""
     case, plan, backend = trial.case, trial.plan, trial.candidate.backend
     workload = case.workload or described_workload(case, plan)
@@ -52,7 +52,7 @@ def _play(trial: Trial) -> None:
         raise
 
 
-def steps(trial: Trial) -> Iterator[tuple[int, Stepped]]:
+def steps(trial: Planned) -> Iterator[tuple[int, Stepped]]:
     """Judges the allocator on every event, and yields each step with its event's number."""
     plan, options, exact = trial.plan, trial.case.options, not trial.candidate.own_block_ids
     allocator = trial.candidate.backend.allocator(plan, options)
@@ -70,7 +70,7 @@ def steps(trial: Trial) -> Iterator[tuple[int, Stepped]]:
     lockstep.finish()
 
 
-def store_checksums(trial: Trial) -> list[list[int]]:
+def store_checksums(trial: Planned) -> list[list[int]]:
     """Judges the store by tagged reads, and returns what a golden file keeps of them."""
     from multikv_conformance.judges.store import TaggedReads
 
@@ -106,7 +106,7 @@ def oracle_for(case: Case, plan: Plan) -> "Oracle":
     return Oracle(MINIATURES[case.miniature], sequences)
 
 
-def _judge_forward(trial: Trial) -> None:
+def _judge_forward(trial: Planned) -> None:
     reference = _reference_logits(replace(trial.case, expect=None), trial.plan)
     if trial.candidate.backend.part is not REFERENCE or trial.case.expect is not None:
         _run_forward(trial, reference)
@@ -115,10 +115,10 @@ def _judge_forward(trial: Trial) -> None:
 @lru_cache(maxsize=4)
 def _reference_logits(case: Case, plan: Plan) -> "dict[Tokens, Tensor]":
     """The reference's own run, which is judged by transformers and kept for the next backend."""
-    return _run_forward(Trial(case, THE_REFERENCE, given_plan=plan), {}).logits
+    return _run_forward(Planned(case, THE_REFERENCE, given_plan=plan), {}).logits
 
 
-def _run_forward(trial: Trial, reference: "dict[Tokens, Tensor]") -> "ForwardRun":
+def _run_forward(trial: Planned, reference: "dict[Tokens, Tensor]") -> "ForwardRun":
     import torch
 
     from multikv_conformance.backends.protocol.client import EngineBackend

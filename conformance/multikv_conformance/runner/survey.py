@@ -13,7 +13,8 @@ from multikv_conformance.backends.vllm.known import KINDS, REPRODUCERS
 from multikv_conformance.reports.terminal import suite_report
 from multikv_conformance.runner.check import Check, saved
 from multikv_conformance.runner.explore import Exploration
-from multikv_conformance.runner.trial import Judge, Trial
+from multikv_conformance.runner.planned import Judge
+from multikv_conformance.runner.trial import Trial
 from multikv_conformance.verdict.results import Result, Run
 from multikv_contract import BadInput, Level
 from multikv_contract.formats import read_cases

@@ -1,49 +1,26 @@
 """A trial: one case and one candidate, judged level by level."""
 
-import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field, replace
-from functools import cached_property
-from typing import Any, Literal, cast
+from dataclasses import dataclass, replace
+from typing import Any, cast
 
 from multikv_conformance.answers import index_answer, plan_answer
-from multikv_conformance.backends.candidate import REFERENCE, Candidate
-from multikv_conformance.backends.protocol.failure import ProtocolError
-from multikv_conformance.cases.corners import is_corner
+from multikv_conformance.backends.candidate import REFERENCE
 from multikv_conformance.judges.index import check_accessors, compare_index
 from multikv_conformance.judges.invariants import check_plan
-from multikv_conformance.judges.overlap import first_overlap
 from multikv_conformance.judges.plan import compare_plan, with_absent_fields
-from multikv_conformance.measures import plan_or_refusal, waste
-from multikv_conformance.verdict.finding import Finding, Mismatch, Notes, mismatch
+from multikv_conformance.measures import waste
+from multikv_conformance.runner.planned import Planned, prescribes_overlap
+from multikv_conformance.verdict.finding import Mismatch, Notes, mismatch
 from multikv_contract import (
     LEVELS,
     Case,
     Expect,
     Level,
-    MultikvError,
     Plan,
-    PlanRefused,
     Unsupported,
 )
-from multikv_reference.sizes import page_bytes
-
-Judge = Literal["exact", "invariants"]
-_FRAMES = 4
-
-
-def prescribes_overlap(case: Case) -> bool:
-    """Under `layer`, equal pages with unequal strides overlap by the rule itself."""
-    if case.options.layout != "layer" or len({c.stride_align for c in case.topology.caches}) == 1:
-        return False
-    try:
-        return first_overlap(REFERENCE.plan(case.topology, case.options)) is not None
-    except PlanRefused:
-        return False
-    except Unsupported:  # beyond the reference's size, `optimal` may group them in any way
-        sizes = {page_bytes(cache) for cache in case.topology.caches}
-        return case.options.policy == "optimal" and len(sizes) == 1
 
 
 def levels_of(case: Case) -> list[Level]:
@@ -58,17 +35,11 @@ def levels_of(case: Case) -> list[Level]:
 
 
 @dataclass(frozen=True)
-class Trial:
+class Trial(Planned):
     """Expected values are the case's own; or else the reference's, if the judge is `exact`.
 
     The invariants judge where there are none. `run` raises `Unsupported` for a skip.
     """
-
-    case: Case
-    candidate: Candidate
-    judge: Judge = "exact"
-    given_plan: Plan | None = None
-    notes: Notes = field(default_factory=Notes, compare=False)
 
     def run(self, level: Level) -> Notes:
         if level not in self.candidate.levels:
@@ -92,60 +63,6 @@ class Trial:
         except Mismatch as failure:
             return failure if failure.finding.level == level else None
         return None
-
-    @contextmanager
-    def judging(self, level: Level) -> Iterator[None]:
-        """Gives a failure its case, and makes a failure of whatever else a backend raises.
-
-        One that the backend knows of is a skip.
-        """
-        try:
-            yield
-        except Unsupported:
-            raise
-        except Exception as error:
-            failure = error if isinstance(error, Mismatch) else Mismatch(_crash(level, error))
-            failure.case = failure.case or self.case
-            if known := self.candidate.known_failure(failure.case, failure.finding):
-                raise Unsupported(known) from error
-            if failure is error:
-                raise
-            raise failure from error
-
-    @cached_property
-    def reference_answer(self) -> Plan | PlanRefused | None:
-        """None where the reference's plan is not the one right answer."""
-        if self.judge == "exact" and not (self.candidate.is_engine and is_corner(self.case)):
-            with suppress(Unsupported):
-                return plan_or_refusal(REFERENCE, self.case)
-        return None
-
-    @cached_property
-    def answer(self) -> Plan | PlanRefused:
-        """The candidate's own."""
-        self.candidate.require(self.case.options)
-        return plan_or_refusal(self.candidate.backend, self.case)
-
-    def usable_answer(self) -> Plan | PlanRefused:
-        """The candidate's answer, for showing to people: a plan that can be explained."""
-        with self.judging("plan"):
-            if isinstance(self.answer, Plan):
-                check_plan(self.case.topology, self.case.options, self.answer, overlap=False)
-            return self.answer
-
-    @cached_property
-    def plan(self) -> Plan:
-        """The plan that the later levels run on."""
-        if self.given_plan is not None:
-            return self.given_plan
-        self.candidate.require(self.case.options)
-        plan = self.reference_answer or self.answer
-        if isinstance(plan, PlanRefused):
-            raise Unsupported(f"the plan is refused with {plan.code}")
-        if self.reference_answer is None:
-            overlap = self.judge != "exact" or not prescribes_overlap(self.case)
-            check_plan(self.case.topology, self.case.options, plan, overlap=overlap)
-        return plan
 
     def _judge_plan(self) -> None:
         case, answer, reference = self.case, self.answer, self.reference_answer
@@ -190,24 +107,3 @@ class Trial:
             if self.case.expect is None and self.reference_answer is not None:
                 failure.case = replace(self.case, source="reference", expect=expect)
             raise
-
-
-def _crash(level: Level, error: Exception) -> Finding:
-    if isinstance(error, ProtocolError):
-        return Finding(level, error.subject, error.difference, error.rule, error.log)
-    rule = "A backend answers valid input, or says that it is unsupported."
-    if isinstance(error, MultikvError):
-        first, *rest = str(error).splitlines() or [""]
-        return Finding(level, "error", f"{error.code}: {first}", rule, tuple(rest))
-    frames = traceback.extract_tb(error.__traceback__)[: -_FRAMES - 1 : -1]
-    places = [f"called by {frame.name}, {frame.filename}:{frame.lineno}" for frame in frames]
-    places[0] = places[0].replace("called by", "raised in", 1)
-    words = f"{type(error).__name__}: {str(error) or frames[0].line}"
-    return Finding(
-        level,
-        "error",
-        words,
-        rule,
-        (*places, *getattr(error, "__notes__", ())),
-        "progress" * (level == "allocate"),
-    )

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from multikv_conformance.runner.trial import Judge
+from multikv_conformance.runner.planned import Judge
 from multikv_contract import LEVELS, Level
 
 

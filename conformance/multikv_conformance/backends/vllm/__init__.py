@@ -43,7 +43,7 @@ class VllmBackend:
         return VllmScheduler(self._vllm, topology, plan, options, serving)
 
     def known_failure(self, case: Case, finding: Finding) -> str | None:
-        kind = None if self.strict else kind_in_workload(case, finding)
+        kind = None if self.strict else kind_in_workload(case, finding, self.scheduler)
         return kind and str(known.KnownFailure(kind))
 
 

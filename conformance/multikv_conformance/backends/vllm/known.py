@@ -37,6 +37,7 @@ KINDS = {
     "page-align-wins": "a latent's page_align replaces its page_bytes",
     "hit-before-chunk": "a chunk that is no multiple of its block gets a hit without its blocks",
     "drafts-outrun-state": "drafts that span a whole state block lose the running state",
+    "unrun-victim": "a request that is scheduled and then preempted leaves unwritten blocks cached",
     "session-state": "a session's next turn goes on from the wrong state after drafts or a stop",
     "session-deadlock": "sessions that wait with their blocks fill the pool, and none is preempted",
     "unplanned-blocks": "a request needs a few blocks more than the start-up check counts",

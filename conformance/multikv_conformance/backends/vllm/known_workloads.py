@@ -1,15 +1,20 @@
 """Recognising vLLM's known failures at the allocate level, each by its symptom and its input."""
 
 import re
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
 
 from multikv_conformance.measures import pools_of
+from multikv_conformance.trace.play import play
 from multikv_conformance.verdict.finding import Finding
-from multikv_contract import Case, Options, Plan, Serving, Workload
+from multikv_contract import Case, Options, Plan, Serving, Workload, trace
 from multikv_reference.plan import plan as reference_plan
 from multikv_reference.sizes import ceil_div
 
 
-def kind_in_workload(case: Case, finding: Finding) -> str | None:
+def kind_in_workload(case: Case, finding: Finding, start: Callable[..., Any]) -> str | None:
+    """`start` makes a scheduler, for a kind whose cause shows only when the case is run again."""
     if (workload := case.workload) is None or not finding.checker:
         return None
     options, serving, plan = (
@@ -30,6 +35,10 @@ def kind_in_workload(case: Case, finding: Finding) -> str | None:
             return "drafts-outrun-state"
         if group.keep == "chunk" and (group.span or 0) % group.block_tokens:
             return "hit-before-chunk" if options.prefix_caching else None
+        has_hit = ": hit 0," not in finding.changes[-1]
+        if serving.priorities and has_hit and options.prefix_caching:
+            scheduler = start(case.topology, plan, options, serving)
+            return "unrun-victim" if _preempts_a_scheduled_request(scheduler, workload) else None
     if finding.checker == "reuse" and states and len(sizes) > 1:
         has_spans = any(group.span for group in plan.groups)
         is_split = options.checkpoint_blocks or has_spans or max(sizes) > states[0]
@@ -44,6 +53,26 @@ def kind_in_workload(case: Case, finding: Finding) -> str | None:
     if finding.difference.startswith(("never ends", "is preempted")):
         return _kind_of_stall(plan, options, workload, bool(states))
     return None
+
+
+def _preempts_a_scheduled_request(scheduler: Any, workload: Workload) -> bool:
+    """Whether a request is given slots and then preempted, within one call of `schedule`."""
+    blocks, given = scheduler.real.kv_cache_manager, set()
+    allocate = blocks.allocate_slots
+
+    def watched(request: Any, *arguments: Any, **keywords: Any) -> Any:
+        if (slots := allocate(request, *arguments, **keywords)) is not None:
+            given.add(request.request_id)
+        return slots
+
+    blocks.allocate_slots = watched
+    with suppress(Exception):  # vLLM may stop after the failure that is being looked into
+        for record in play(scheduler, workload):
+            if isinstance(record, trace.Release) and record.for_room and record.request in given:
+                return True
+            if isinstance(record, trace.Free):
+                given.clear()
+    return False
 
 
 def _kind_of_stall(plan: Plan, options: Options, workload: Workload, states: bool) -> str | None:
