@@ -49,7 +49,8 @@ def kind_in_workload(case: Case, finding: Finding, start: Callable[..., Any]) ->
         )
     if "IndexError" in finding.difference and "find_longest_cache_hit" in finding.changes[0]:
         is_multi_module = serving.settings.get("drafter") == "multi_module_mtp"
-        return "lookahead-hashes" if is_multi_module and len(plan.groups) == 1 else None
+        is_alone = len(plan.groups) == 1 or "per_group" in finding.changes[0]
+        return "lookahead-hashes" if is_multi_module and is_alone else None
     if finding.difference.startswith(("never ends", "is preempted")):
         return _kind_of_stall(plan, options, workload, bool(states))
     return None
