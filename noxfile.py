@@ -3,6 +3,7 @@
 import argparse
 import hashlib
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -23,12 +24,13 @@ TORCH_CPU_BUILDS = "https://download.pytorch.org/whl/cpu"
 
 # vLLM stands in a folder of its own, which only the sessions that use it put on the path.
 VLLM_FOLDER = Path(".nox/vllm").absolute()
-VLLM = "vllm==0.35.0"
+VLLM = "0.35.0"
 VLLM_IMPORTS = (
     *("aiohttp", "apache-tvm-ffi", "blake3", "cachetools", "cbor2", "cloudpickle", "llguidance"),
     *("msgspec", "pillow", "prometheus_client", "psutil", "py-cpuinfo", "pybase64", "pyzmq"),
     *("requests", "uvloop"),
 )
+OLDER_VLLM_IMPORTS = ("fastapi", "openai", "openai-harmony")  # which a checkout may have too
 
 
 def python(session: nox.Session, *arguments: str, imports: Sequence[Path] = ()) -> None:
@@ -81,12 +83,23 @@ def install_apart(session: nox.Session, name: str, *arguments: str) -> Path:
     return folder
 
 
-def install_vllm(session: nox.Session, checkout: Path | None = None) -> list[Path]:
-    """The folders to import from. vLLM and xgrammar would each bring a torch of their own."""
+def install_vllm(session: nox.Session, which: str = VLLM) -> list[Path]:
+    """The folders to import a release or a checkout from.
+
+    vLLM and xgrammar would each bring a torch of their own.
+    """
+    if re.fullmatch(r"\d+\.\d+\.\d\w*", which):
+        name = "release" if which == VLLM else f"release-{which}"
+        source = install_apart(session, name, "--no-deps", "--only-binary=vllm", f"vllm=={which}")
+    else:
+        source = Path(session.invoked_from, which).resolve()
+        if not (source / "vllm" / "__init__.py").is_file():
+            session.error(f"{source} is no checkout of vLLM: it has no vllm/__init__.py")
     return [
-        checkout or install_apart(session, "release", "--no-deps", "--only-binary=vllm", VLLM),
+        source,
         install_apart(session, "xgrammar", "--no-deps", "xgrammar"),
         install_apart(session, "imports", *VLLM_IMPORTS),
+        *([] if which == VLLM else [install_apart(session, "older", *OLDER_VLLM_IMPORTS)]),
     ]
 
 
@@ -126,13 +139,10 @@ def compile_kernels(session: nox.Session) -> None:
 
 @nox.session
 def vllm(session: nox.Session) -> None:
-    """Judge vLLM's release, or `-- CHECKOUT`. Further arguments go to `multikv check`."""
-    arguments, checkout = list(session.posargs), None
-    if arguments and not arguments[0].startswith("-"):
-        checkout = Path(session.invoked_from, arguments.pop(0)).resolve()
-        if not (checkout / "vllm" / "__init__.py").is_file():
-            session.error(f"{checkout} is no checkout of vLLM: it has no vllm/__init__.py")
-    imports = install_vllm(session, checkout)
+    """Judge vLLM's release, or `-- VERSION` or `-- CHECKOUT`. The rest goes to `multikv check`."""
+    arguments = list(session.posargs)
+    which = arguments.pop(0) if arguments and not arguments[0].startswith("-") else VLLM
+    imports = install_vllm(session, which)
     check = ["-m", "multikv_cli", "check", "--backend", "vllm", *arguments]
     python(session, *check, imports=imports)
 
@@ -142,7 +152,7 @@ def vllm(session: nox.Session) -> None:
     given = vars(shared.parse_known_args(arguments)[0])
     options = [f"--{name}={value}" for name, value in given.items() if value is not None]
     python(session, "-m", "multikv_conformance.backends.vllm", *options, imports=imports)
-    if checkout is None:  # the adapter's own tests expect the release's behaviour
+    if which == VLLM:  # the adapter's own tests expect the release's behaviour
         python(session, "-m", "pytest", "-q", "tests/vllm", imports=imports)
 
 

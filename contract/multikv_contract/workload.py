@@ -51,7 +51,7 @@ class Submit(Record):
     priority: the lower, the more urgent.
     max_hit: the longest prefix hit that it may have, as when it asks for the prompt's logits.
     remote: how many of its tokens another machine holds, for the engine to load.
-    sends: its cache goes to another machine when it has finished.
+    sends: its cache goes to another machine when it has finished, and perhaps after an abort.
     """
 
     request: Name

@@ -1,10 +1,11 @@
-"""vLLM 0.35.0: after rejected drafts, a Mamba layer's running state falls in the null block.
+"""vLLM 0.35.0: with as many drafts as a Mamba block has tokens, two states share one block.
 
-With prefix caching, the model runner keeps the state in column (tokens - 1) // block_size of the
-block table (`preprocess_mamba_align_fused_kernel`). With as many drafts as a block has tokens, a
-step can skip a column, which `MambaManager.allocate_new_blocks` fills with the null block. If the
-drafts are rejected and the next step has none, that is the state's column.
-Expected: a refusal at start-up, or a block of the request's own.
+With prefix caching, the model runner keeps a step's first state in column (tokens - 1) //
+block_size of the block table, and each draft's in the next. Such a step can skip a column, whose
+block `MambaManager.allocate_new_blocks` moves to the table's end. The runner's table only grows,
+so it has that block twice. It copies an accepted state that ends a block to the skipped column, and
+so overwrites the state of a draft that may be accepted too.
+Expected: a refusal at start-up, or a block for each state.
 """
 
 import torch
@@ -23,25 +24,28 @@ def main() -> int:
         mamba = MambaManager.config(enable_prefix_caching=True, num_speculative_blocks=2)
         group = KVCacheGroup.from_layers({"a": KVCacheLayerConfig(mamba, spec)})
         config = KVCacheConfig(16, [], [group])
-        manager = KVCacheManager(config, max_model_len=8, scheduler_block_size=2, hash_block_size=2)
+        manager = KVCacheManager(
+            config, max_model_len=12, scheduler_block_size=2, hash_block_size=2
+        )
     except (ValueError, NotImplementedError):
         print("ok")  # a refusal
         return 0
     init_none_hash(sha256)
     hasher = get_request_block_hasher(2, sha256)
-    request = Request("r", [1, 2], SamplingParams(), None, block_hasher=hasher)
-    # The prompt, then a token with two drafts that are both rejected, then a token alone.
-    for tokens, drafts in [(2, 0), (1, 2), (1, 0)]:
+    request = Request("r", [1, 2, 3, 4], SamplingParams(), None, block_hasher=hasher)
+    table: list[int] = []  # the model runner's
+    # The prompt in two chunks, then a token with two drafts.
+    for tokens, drafts in [(2, 0), (2, 0), (1, 2)]:
         manager.new_step_starts()
-        assert manager.allocate_slots(request, tokens + drafts) is not None
+        table += manager.allocate_slots(request, tokens + drafts).get_block_ids()[0]
+        used = table[request.num_computed_tokens // spec.block_size :]
+        if len(set(used) - {0}) < len(used):
+            print(f"FAULT: the columns that a step writes have the blocks {used}")
+            return 1
         request.status = RequestStatus.RUNNING
         request.num_computed_tokens += tokens
-        request.append_output_token_ids(7)
-    (table,) = manager.get_block_ids("r")
-    column = (request.num_computed_tokens - 1) // spec.block_size
-    if table[column] == manager.block_pool.null_block.block_id:
-        print(f"FAULT: the running state is in column {column} of {table}, which is the null block")
-        return 1
+        if request.num_computed_tokens == request.num_tokens:
+            request.append_output_token_ids(7)
     print("ok")
     return 0
 

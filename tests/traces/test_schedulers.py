@@ -114,7 +114,7 @@ def test_through_the_protocol_a_run_sees_the_same(monkeypatch):
 
 
 def test_stored_events_replay_as_a_workload(multikv):
-    path = FOLDER / "glm-ring.json"
+    path = FOLDER / "glm-miniature.json"
     result = multikv("golden", "check", path, "--backend", "reference:scheduler")
     assert (result.exit_code, " hits" in result.output) == (0, True)
     assert multikv("golden", "check", path, "--backend", "faulty_schedulers:NeverSteps").exit_code

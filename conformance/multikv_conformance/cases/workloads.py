@@ -37,7 +37,8 @@ class Style:
     """What a workload draws from. Its pool holds so many `requests` of `max_len` tokens.
 
     `keeps` are generated topologies. A `pace` is the chance of another request in a tick, and
-    `rate` that of using an ability. A step has one of so many `parts` of `max_len`.
+    `rate` that of using an ability. A step has one of so many `parts` of `max_len`. `transfers`
+    is the chance of a connector.
     """
 
     keeps: tuple[str, ...] = (
@@ -57,6 +58,7 @@ class Style:
     parts: tuple[int, ...] = (1, 2, 3, 5, 8, 12)
     most: int = 11
     rate: float = 0.25
+    transfers: float = 0.25
 
 
 _MIXED = Style(requests=(1, 1, 2, 3, 16))
@@ -79,7 +81,17 @@ _FILLING = Style(
     most=4,
     rate=0.12,
 )
-STYLES = (_MIXED, _MIXED, _COLLIDING, _REUSING, _FILLING, _FILLING)
+# A burst of transfers competes for the pool, and none of them can be preempted.
+_TRANSFERRING = Style(
+    keeps=("all", "all", "all", "all window", "all state"),
+    requests=(1, 1, 2),
+    paces=(0.85, 0.95),
+    prompts=("new", "new", "new", "cut", "long", "short"),
+    outputs=("one", "few"),
+    rate=0.15,
+    transfers=1.0,
+)
+STYLES = (_MIXED, _MIXED, _COLLIDING, _REUSING, _FILLING, _FILLING, _TRANSFERRING)
 
 
 def served_case(
@@ -99,7 +111,7 @@ def served_case(
         steps_in_flight=in_flight,
         max_requests=pick((2, 4, 8, 8)),
         lookahead=pick((0, 1, drafts, drafts)) if drafts and "lookahead" in able else 0,
-        transfers=bool({"load", "send"} & set(able)) and random.random() < 0.35,
+        transfers=bool({"load", "send"} & set(able)) and random.random() < style.transfers,
         priorities=random.random() < 0.5,
         settings={k: pick(v) for k, v in offer.settings.items() if v and random.random() < changed},
     )
@@ -150,7 +162,9 @@ class _Clients:
         self._uses |= {"priority"} if serving.priorities else set()
         self._uses -= {"reset"} if serving.transfers else {"load", "send"}
         if serving.transfers:
-            self._uses |= {"load", "abort"} & set(uses) if random.random() < 0.7 else set()
+            chances = {"load": 0.8, "send": 0.25, "abort": 0.5}
+            self._uses |= {use for use in uses if random.random() < chances.get(use, 0)}
+        self._local = random.choice((0.05, 0.33))  # the share of requests with nothing to load
         self._sizes = [group.block_tokens for group in plan.groups]
         self._sizes.append(lcm(*self._sizes))
         self._stem = self._words(self._length(options.max_len * 3 // 4))
@@ -189,6 +203,7 @@ class _Clients:
         length = min(room, lengths[pick(style.outputs)])
         offset, weights = pick((0, 1, 2, pick(self._sizes) - 1)), pick(_NAMES)
         media = [Media(id, offset + 7 * n, _MEDIA[id]) for n, id in enumerate(pick(_ATTACHED))]
+        remote = pick((len(prompt), self._length(len(prompt))))
         choices: dict[str, dict[str, Any]] = {
             "stop": {"stop": _STOP},
             "adapter": {
@@ -199,11 +214,11 @@ class _Clients:
             "media": {"media": tuple(m for m in media if m.offset + m.length <= len(prompt))},
             "priority": {"priority": random.randint(0, 3)},
             "max_hit": {"max_hit": pick((None, None, 0, self._length(len(prompt)) - 1))},
-            "load": {"remote": pick((0, len(prompt), self._length(len(prompt))))},
+            "load": {"remote": remote * (random.random() >= self._local)},
         }
         fields = {k: v for use in choices if use in self._uses for k, v in choices[use].items()}
-        if "send" in self._uses and random.random() < 0.5:  # as the prefill half of a pair does
-            return Submit(name, prompt, _sampled(prompt, 1), sends=True, **fields)
+        if "send" in self._uses and random.random() < 0.5:  # as a prefill or an offload does
+            return Submit(name, prompt, _sampled(prompt, pick((1, length))), sends=True, **fields)
         request = Submit(name, prompt, _sampled(prompt, length), **fields)
         while "turns" in self._uses and random.random() < 0.5:
             last, more = request.answers()[-1], self._words(random.randint(1, 9))

@@ -2,6 +2,7 @@
 
 import json
 import zlib
+from pathlib import Path
 
 import pytest
 
@@ -14,11 +15,13 @@ _WORKER = pytest.StashKey[Worker]()
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     parser.addoption("--multikv", help="the settings of the run, as JSON")
+    parser.addoption("--multikv-shared", help="a folder that is this run's alone")
 
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     config = metafunc.config
-    worker = Worker(from_json(Settings, json.loads(config.getoption("multikv"))))
+    settings = from_json(Settings, json.loads(config.getoption("multikv")))
+    worker = Worker(settings, Path(config.getoption("multikv_shared")))
     config.stash[_WORKER] = worker
     config.add_cleanup(worker.close)
     parameters = []

@@ -141,9 +141,8 @@ def _run_pytest(
         arguments.append("--max-worker-restart=0")  # a backend that killed one would kill the next
         environment |= dict.fromkeys(("OMP_NUM_THREADS", "NUMBA_NUM_THREADS"), "1")
     with scratch_folder(**environment) as scratch:
-        status = pytest.main(
-            [*arguments, f"--basetemp={scratch}/pytest"], plugins=[gatherer, _Starter()]
-        )
+        arguments += [f"--basetemp={scratch}/pytest", f"--multikv-shared={scratch}"]
+        status = pytest.main(arguments, plugins=[gatherer, _Starter()])
     if status == pytest.ExitCode.INTERRUPTED:
         raise KeyboardInterrupt
 

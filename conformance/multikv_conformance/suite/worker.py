@@ -17,8 +17,10 @@ from multikv_contract.formats import to_json
 
 
 class Worker:
-    def __init__(self, settings: Settings) -> None:
-        self._settings = settings
+    """The workers of one machine tell each other of a failure by a file in the folder `shared`."""
+
+    def __init__(self, settings: Settings, shared: Path | None = None) -> None:
+        self._settings, self._shared = settings, shared if shared and shared.is_dir() else None
         self._candidates = [load_candidate(arguments) for arguments in settings.backends]
         self._first_failure: dict[tuple[str, str], Level] = {}
 
@@ -40,8 +42,12 @@ class Worker:
         failed = self._first_failure.get(candidate.arguments)
         if failed and LEVELS.index(failed) < LEVELS.index(check.level):
             return replace(blank, status="skipped", reason=blocked_by(failed))
-        if failed == check.level and _is_costly(check) and not settings.thorough:
-            return replace(blank, status="skipped", reason=f"the level {failed} has failed already")
+        name = f"failed-{self._candidates.index(candidate)}-{check.level}"
+        flag = self._shared and self._shared / name
+        has_failed = failed == check.level or (flag and flag.exists())
+        if has_failed and _is_costly(check) and not settings.thorough:
+            reason = f"the level {check.level} has failed already"
+            return replace(blank, status="skipped", reason=reason)
         listed = [why for glob, why in settings.known.items() if matches(check.case, glob)]
         lines: list[str] | None = [] if settings.traces and check.level == "allocate" else None
         result = check.result(
@@ -54,6 +60,8 @@ class Worker:
             return replace(result, status="known" if result.finding else "fixed", reason=listed[0])
         if result.status == "failed":
             self._first_failure[candidate.arguments] = check.level
+            if flag:
+                flag.touch()
         return result
 
     def close(self) -> None:

@@ -147,7 +147,7 @@ class Shadow:
     def set_table(self, live: Live, group: int, blocks: trace.Blocks, first: int | None) -> None:
         """Without `first`, the columns after these blocks are released."""
         pool, table = self.group(group).pool, live.tables[group]
-        wanted = {column: None for column in table.blocks if first is None} | {
+        wanted = dict.fromkeys(table.blocks if first is None else ()) | {
             column: self.block(pool, number) for column, number in enumerate(blocks, first or 0)
         }
         changes = [(c, table.blocks.get(c), b) for c, b in wanted.items()]

@@ -4,6 +4,7 @@ By default it is a store of whole blocks that loads asynchronously. `synchronous
 step, and `prefill_decode` receives a whole prompt with every group, as NIXL does.
 """
 
+from collections.abc import Container
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -22,7 +23,7 @@ class Loads(KVConnectorMetadata):  # type: ignore[misc]
 
 
 class StandInConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
-    """The adapter sets `keeps` and `unit`, and takes the requests and blocks in `sends`."""
+    """The adapter sets `keeps`, `unit` and `running`, and takes the blocks in `sends`."""
 
     start_load_kv = wait_for_layer_load = save_kv_layer = wait_for_save = None  # the worker's half
 
@@ -30,6 +31,7 @@ class StandInConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
         super().__init__(vllm_config, role, kv_cache_config)
         self.keeps: set[str] = set()
         self.unit = 1
+        self.running: Container[str] = ()
         self.sends: dict[str, tuple[list[int], ...]] = {}
         self.spent: set[str] = set()  # requests that have nothing more to load
         self._settings = vllm_config.kv_transfer_config.kv_connector_extra_config
@@ -78,8 +80,11 @@ class StandInConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
         return loads
 
     def request_finished_all_groups(self, request: Any, block_ids: Any) -> tuple[bool, None]:
-        is_whole = request.status.name in ("FINISHED_STOPPED", "FINISHED_LENGTH_CAPPED")
+        """A store also saves what an aborted request has computed."""
+        name, status = request.request_id, request.status.name
+        is_whole = status in ("FINISHED_STOPPED", "FINISHED_LENGTH_CAPPED")
+        is_saved = status == "FINISHED_ABORTED" and self._kind != "prefill_decode"
         sends = request.kv_transfer_params["sends"] and self._kv_transfer_config.is_kv_producer
-        if sends and is_whole:
-            self.sends[request.request_id] = block_ids
-        return bool(sends and is_whole), None
+        if sends and (is_whole or (is_saved and name in self.running)):
+            self.sends[name] = block_ids
+        return name in self.sends, None

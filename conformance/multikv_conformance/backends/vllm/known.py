@@ -45,7 +45,7 @@ KINDS = {
     "load-reserve": "with drafts, a load wants more blocks than the start-up check counts",
     "lookahead-stall": "a prefill stops for good between a state's block and a drafter's lookahead",
     "uncounted-state-load": "a synchronous load takes a state block that was not counted",
-    "lookahead-hashes": "one group's hit is sought among hashes that do not exist yet",
+    "lookahead-hashes": "without full attention, a hit is sought among hashes not yet made",
     "split-grid": "with unequal blocks, a prompt's last state is not saved where a hit can use it",
 }
 

@@ -49,10 +49,10 @@ def kind_in_workload(case: Case, finding: Finding, start: Callable[..., Any]) ->
         )
     if "IndexError" in finding.difference and "find_longest_cache_hit" in finding.changes[0]:
         is_multi_module = serving.settings.get("drafter") == "multi_module_mtp"
-        is_alone = len(plan.groups) == 1 or "per_group" in finding.changes[0]
-        return "lookahead-hashes" if is_multi_module and is_alone else None
+        is_led = any(g.keep == "all" for g in plan.groups) and "per_group" not in finding.changes[0]
+        return "lookahead-hashes" if is_multi_module and not is_led else None
     if finding.difference.startswith(("never ends", "is preempted")):
-        return _kind_of_stall(plan, options, workload, bool(states))
+        return _kind_of_stall(plan, options, workload, states, finding)
     return None
 
 
@@ -76,26 +76,34 @@ def _preempts_a_scheduled_request(scheduler: Any, workload: Workload) -> bool:
     return False
 
 
-def _kind_of_stall(plan: Plan, options: Options, workload: Workload, states: bool) -> str | None:
+def _kind_of_stall(
+    plan: Plan, options: Options, workload: Workload, states: list[int], finding: Finding
+) -> str | None:
     """All but the first two need a pool that lacks the few blocks by which vLLM's plan is short."""
     serving, (pool,) = workload.serving, pools_of(plan)
     drafter = serving.settings.get("drafter") if states and serving.lookahead else None
-    if drafter == "multi_module_mtp" and options.draft_tokens > 1:
-        return "lookahead-stall"
     smallest = min((g.block_tokens for g in plan.groups if g.keep != "ring"), default=0)
+    never_ends, drafts = finding.difference.startswith("never ends"), options.draft_tokens
+    if drafter == "multi_module_mtp" and never_ends and drafts > 1:
+        # Any request may be the one that stops, and a preempted one's prefill includes its output.
+        turns = (turn for request in workload.requests for turn in request.answers())
+        lengths = (len(t.prompt) + output for t in turns for output in range(len(t.output)))
+        if any(0 < length % smallest < drafts for length in lengths):
+            return "lookahead-stall"
     if drafter == "draft_model" and options.step_tokens // serving.steps_in_flight == smallest:
         return "draft-slot-stall"
     spare = pool.num_blocks - 1 - pool.need
-    unplanned = _unplanned(plan, options, serving, states)
-    if spare < unplanned:
+    unplanned = _unplanned(plan, options, serving, bool(states))
+    is_alone = not never_ends or f"[{pool.num_blocks - 1}] blocks free" in finding.difference
+    if is_alone and spare < unplanned:
         return "unplanned-blocks"
-    if options.draft_tokens and serving.transfers and any(r.remote for r in workload.requests):
+    if is_alone and drafts and serving.transfers and any(r.remote for r in workload.requests):
         step = 1 + options.draft_tokens + serving.lookahead
         reserve = sum(ceil_div(step, g.block_tokens) for g in plan.groups if g.keep != "state")
         if spare < unplanned + reserve:
             return "load-reserve"
     sessions = sum(bool(request.turns) for request in workload.requests)
-    if spare < unplanned + sessions * (pool.need + unplanned):
+    if never_ends and sessions and spare < unplanned + sessions * (pool.need + unplanned):
         return "session-deadlock"
     return None
 

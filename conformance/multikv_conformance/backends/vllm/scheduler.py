@@ -82,6 +82,8 @@ class VllmScheduler:
     def abort(self, request: str) -> None:
         if request in self._clients:
             self.real.finish_requests([request], self._vllm.RequestStatus.FINISHED_ABORTED)
+            if self._transfers and (row := self._worker.rows.get(request)):
+                self._trace += self._transfers.send(request, row.length)
             self._end(request, "aborted")
 
     def tick(self, tick: Tick) -> list[trace.Record]:

@@ -11,13 +11,14 @@ class Transfers:
 
     def __init__(self, vllm: Any, connector: Any, header: trace.Header, worker: Worker) -> None:
         self._vllm, self._connector, self._worker = vllm, connector, worker
+        connector.running = worker.rows
         self._open: dict[str, tuple[int, set[int]] | None] = {}
         self._report = vllm.KVConnectorOutput(finished_sending=set(), finished_recving=set())
         first = header.groups[0]  # vLLM takes failed blocks only from a model with one group
         self._size = first.block_tokens if len(header.groups) == 1 and first.keep == "all" else 0
 
     def send(self, name: str, end: int) -> list[trace.Record]:
-        """For a request that has finished. The connector reads the blocks that it was handed."""
+        """For a request that has ended. The connector reads the blocks that it was handed."""
         if (tables := self._connector.sends.pop(name, None)) is None:
             return []
         self._open[name] = None
