@@ -27,8 +27,10 @@ from multikv_contract.workload import Action
 
 _STOP, _WORDS = 1, range(2, 10)
 _NAMES = (None, "x", "y")  # of adapters, salts and media alike, for keys that confuse them
-_MEDIA = {"x": 5, "y": 5, "z": 2}  # and their lengths
-_ATTACHED = ("", "x", "x", "y", "z", "xy", "xz", "xx", "yx")
+_MEDIA = {"x": 5, "y": 5, "z": 2, "w": 2, "u": 1, "v": 1}  # and their lengths
+_ALIKE = dict(zip("xyzwuv", "yxwzvu", strict=True))
+_ATTACHED = ("", "x", "x", "y", "z", "xy", "xz", "xx", "uz", "wu", "uv", "vuu")
+_UNRELATED = ("new", "short")
 _ROOMY = 2**40
 
 
@@ -36,9 +38,10 @@ _ROOMY = 2**40
 class Style:
     """What a workload draws from. Its pool holds so many `requests` of `max_len` tokens.
 
-    `keeps` are generated topologies. A `pace` is the chance of another request in a tick, and
-    `rate` that of using an ability. A step has one of so many `parts` of `max_len`. `transfers`
-    is the chance of a connector.
+    `keeps` are generated topologies. A `pace` is the chance of another request in a tick; at 0
+    each waits for the last answer. `rate` is the chance of using an ability.
+    A step has one of so many `parts` of `max_len`. `transfers`
+    is the chance of a connector. One ability of the `focus` is always used.
     """
 
     keeps: tuple[str, ...] = (
@@ -54,16 +57,21 @@ class Style:
     requests: tuple[int, ...] = (1,)
     paces: tuple[float, ...] = (0.08, 0.25, 0.5, 0.85)
     prompts: tuple[str, ...] = ("stem", "stem", "cut", "new", "same", "next", "part", "near")
-    outputs: tuple[str, ...] = ("one", "few", "some", "all")
+    outputs: tuple[str, ...] = ("one", "few", "edge", "some", "all")
     parts: tuple[int, ...] = (1, 2, 3, 5, 8, 12)
-    most: int = 11
+    lengths: tuple[int, ...] = (24, 33, 48, 64, 96)
+    counts: range = range(3, 12)
     rate: float = 0.25
     transfers: float = 0.25
+    focus: tuple[str, ...] = ()
 
 
 _MIXED = Style(requests=(1, 1, 2, 3, 16))
 _COLLIDING = Style(
-    paces=(0.4, 0.85), prompts=("short", "short", "cut"), outputs=("some", "all"), most=7
+    paces=(0.4, 0.85),
+    prompts=("short", "short", "cut"),
+    outputs=("some", "all"),
+    counts=range(3, 8),
 )
 _REUSING = Style(
     requests=(4, 16, 16),
@@ -78,20 +86,35 @@ _FILLING = Style(
     prompts=("long", "long", "new", "same", "near"),
     outputs=("one", "few"),
     parts=(2, 2, 3, 3, 8),
-    most=4,
+    counts=range(3, 5),
     rate=0.12,
 )
 # A burst of transfers competes for the pool, and none of them can be preempted.
 _TRANSFERRING = Style(
-    keeps=("all", "all", "all", "all window", "all state"),
-    requests=(1, 1, 2),
-    paces=(0.85, 0.95),
-    prompts=("new", "new", "new", "cut", "long", "short"),
-    outputs=("one", "few"),
+    keeps=("all", "all", "all", "all", "all window", "all state"),
+    paces=(0.85, 0.97, 0.97),
+    prompts=("half", "half", "half", "new", "cut"),
+    outputs=("one", "one", "few"),
+    lengths=(24, 33, 48),
+    counts=range(6, 14),
     rate=0.15,
     transfers=1.0,
+    focus=("load",),
 )
-STYLES = (_MIXED, _MIXED, _COLLIDING, _REUSING, _FILLING, _FILLING, _TRANSFERRING)
+# Each request goes on from an earlier answer, under the same identity or nearly.
+_CONVERSING = Style(
+    keeps=("all", "all", "all", "all window", "all state"),
+    requests=(4, 16),
+    paces=(0,),
+    prompts=("next", "next", "next", "next", "part", "near", "short"),
+    outputs=("edge",),
+    parts=(1, 1, 3),
+    counts=range(4, 9),
+    rate=0.08,
+    transfers=0.05,
+    focus=("turns", "turns", "media", "media", "adapter", "salt"),
+)
+STYLES = (_MIXED, _MIXED, _COLLIDING, _REUSING, _FILLING, _FILLING, _TRANSFERRING, _CONVERSING)
 
 
 def served_case(
@@ -115,7 +138,7 @@ def served_case(
         priorities=random.random() < 0.5,
         settings={k: pick(v) for k, v in offer.settings.items() if v and random.random() < changed},
     )
-    max_len = pick((24, 33, 48, 64, 96))
+    max_len = pick(style.lengths)
     options = Options(
         policy=cast(Policy, "published" if "published" in policies else pick(policies)),
         layout=cast(Layout, pick([layouts[0], *(each for each in layouts if each != "layer")])),
@@ -159,6 +182,7 @@ class _Clients:
         self._random, self._max_len, self._drafts = random, options.max_len, options.draft_tokens
         self._style, uses = style, [*offer.abilities, "abort", "stop", "fail"]
         self._uses = {use for use in uses if random.random() < style.rate}
+        self._uses |= {random.choice(style.focus)} & set(uses) if style.focus else set()
         self._uses |= {"priority"} if serving.priorities else set()
         self._uses -= {"reset"} if serving.transfers else {"load", "send"}
         if serving.transfers:
@@ -173,18 +197,21 @@ class _Clients:
 
     def actions(self) -> Iterator[Action]:
         random, uses, style = self._random, self._uses, self._style
-        pace, count = random.choice(style.paces), random.randint(3, style.most)
-        for _ in range(200):
-            while len(self._sent) < count and (not self._sent or random.random() < pace):
+        pace, count = random.choice(style.paces), random.choice(style.counts)
+        due, speed = 0, random.choice((0.03, 0.25))
+        for now in range(200):
+            while len(self._sent) < count and (now >= due or random.random() < pace):
                 self._sent.append(self._submit(f"r{len(self._sent)}"))
+                wait = sum(len(turn.output) + 3 for turn in self._sent[-1].answers())
+                due = 200 if pace else now + wait
                 yield self._sent[-1]
-            if "abort" in uses and random.random() < 0.3 * pace:
+            if "abort" in uses and random.random() < 0.3 * max(pace, 0.1):
                 yield Abort(random.choice(self._sent[-3:]).request)
             moving = [each.request for each in self._sent if each.remote or each.sends]
             yield Tick(
                 accept=tuple(random.randint(0, self._drafts) for _ in range(2) if self._drafts),
-                finish=tuple(name for name in moving if random.random() < 0.25),
-                fail=tuple(name for name in moving if "fail" in uses and random.random() < 0.2),
+                finish=tuple(name for name in moving if random.random() < speed),
+                fail=tuple(name for name in moving if "fail" in uses and random.random() < speed),
                 reset="reset" in uses and random.random() < 0.06,
             )
             if len(self._sent) == count and random.random() < 0.04:
@@ -192,17 +219,19 @@ class _Clients:
 
     def _submit(self, name: str) -> Submit:
         random, pick, style = self._random, self._random.choice, self._style
-        prompt = self._prompt(pick(style.prompts))[: self._max_len - 1]
-        room = self._max_len - len(prompt)
+        kind = pick(style.prompts)
+        earlier = pick((pick(self._sent), self._sent[-1])) if self._sent else None
+        prompt = self._prompt(kind, earlier)[: self._max_len - 1]
+        room, size = self._max_len - len(prompt), pick(self._sizes)
         lengths = {
             "one": 1,
             "few": random.randint(2, 9),
+            "edge": max(1, size - len(prompt) % size + pick((-1, 0, 0, 1, 1, 2))),
             "some": random.randint(2, 30),
             "all": room,
         }
         length = min(room, lengths[pick(style.outputs)])
-        offset, weights = pick((0, 1, 2, pick(self._sizes) - 1)), pick(_NAMES)
-        media = [Media(id, offset + 7 * n, _MEDIA[id]) for n, id in enumerate(pick(_ATTACHED))]
+        weights, salt, media = self._identity(earlier if kind not in _UNRELATED else None, prompt)
         remote = pick((len(prompt), self._length(len(prompt))))
         choices: dict[str, dict[str, Any]] = {
             "stop": {"stop": _STOP},
@@ -210,7 +239,7 @@ class _Clients:
                 "adapter": weights,
                 "adapter_name": "x" if weights and self._reloads else None,
             },
-            "salt": {"salt": pick(_NAMES)},
+            "salt": {"salt": salt},
             "media": {"media": tuple(m for m in media if m.offset + m.length <= len(prompt))},
             "priority": {"priority": random.randint(0, 3)},
             "max_hit": {"max_hit": pick((None, None, 0, self._length(len(prompt)) - 1))},
@@ -228,17 +257,48 @@ class _Clients:
                 request = replace(request, turns=(*request.turns, turn))
         return request
 
-    def _prompt(self, kind: str) -> tuple[int, ...]:
+    def _identity(
+        self, earlier: Submit | None, prompt: tuple[int, ...]
+    ) -> tuple[str | None, str | None, list[Media]]:
+        """An adapter, a salt and media: mostly an earlier request's, with one change at most."""
+        random, pick = self._random, self._random.choice
+        if earlier is None or random.random() < 0.2:
+            return pick(_NAMES), pick(_NAMES), self._media(0, len(prompt))
+        adapter, salt, media = earlier.adapter, earlier.salt, list(earlier.media)
+        changed = pick(("", "", "", "adapter", "salt", "media", "place"))
+        if media and changed == "media":
+            at = random.randrange(len(media))
+            media[at] = replace(media[at], id=_ALIKE[media[at].id])
+        elif changed == "place":
+            media = [replace(each, offset=each.offset + 1) for each in media]
+        media += self._media(len(earlier.prompt + earlier.output), len(prompt))
+        adapter = pick(_NAMES) if changed == "adapter" else adapter
+        return adapter, pick(_NAMES) if changed == "salt" else salt, media
+
+    def _media(self, start: int, end: int) -> list[Media]:
+        """Side by side, near the start or at the end."""
+        pick, media = self._random.choice, []
+        attached, gap = pick(_ATTACHED), pick((0, 0, 0, 2))
+        last = max(start, end - sum(_MEDIA[id] + gap for id in attached) + gap)
+        offset = pick((last, start + pick((0, 1, 2, pick(self._sizes) - 1))))
+        for id in attached:
+            media.append(Media(id, offset, _MEDIA[id]))
+            offset += _MEDIA[id] + gap
+        return media
+
+    def _prompt(self, kind: str, earlier: Submit | None) -> tuple[int, ...]:
         random, stem = self._random, self._stem
         tail = self._words(self._length(random.choice((4, 16, 24, self._max_len))))
         prompts = {
             "stem": stem + tail,
             "cut": stem[: self._length(len(stem))] + tail[:8],
             "short": tail[:6],
+            "half": self._words(self._max_len // 6 + self._length(self._max_len // 2)),
             "long": (stem + self._words(self._max_len))[: self._max_len - self._length(8)],
         }
-        for earlier in random.sample(self._sent, min(1, len(self._sent))):
-            said, at = earlier.prompt + earlier.output, random.randrange(len(earlier.prompt))
+        if earlier:
+            turn = random.choice(earlier.answers())
+            said, at = turn.prompt + turn.output, random.randrange(len(earlier.prompt))
             prompts |= {
                 "same": earlier.prompt,
                 "next": said + tail[:4],

@@ -38,10 +38,11 @@ def play(scheduler: trace.Scheduler, workload: Workload) -> Iterator[trace.Recor
             yield from ticked(action)
     quiet, waited, depth = 0, 0, workload.serving.steps_in_flight
     for number in count():
-        records = ticked(Tick(accept=(number % 3, 0, 9), finish=tuple(transfers)))
+        finish = tuple(transfers)[: bool(quiet) or number % _PATIENCE == 0]  # the oldest
+        records = ticked(Tick(accept=(number % 3, 0, 9), finish=finish))
         yield from records
         busy = any(isinstance(record, trace.Step) and record.chunks for record in records)
-        quiet = 0 if busy else quiet + 1
+        quiet = 0 if busy or finish else quiet + 1
         if quiet >= _PATIENCE * depth and not transfers:
             break
         waited = 0 if any(isinstance(record, trace.End) for record in records) else waited + 1

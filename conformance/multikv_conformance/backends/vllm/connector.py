@@ -37,6 +37,7 @@ class StandInConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
         self._settings = vllm_config.kv_transfer_config.kv_connector_extra_config
         self._kind = self._settings.get("connector")
         self._starts: dict[str, int] = {}
+        self._finished: set[str] = set()
         self._loads = Loads()
 
     @classmethod
@@ -82,6 +83,8 @@ class StandInConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
     def request_finished_all_groups(self, request: Any, block_ids: Any) -> tuple[bool, None]:
         """A store also saves what an aborted request has computed."""
         name, status = request.request_id, request.status.name
+        assert name not in self._finished, f"the connector is told twice that {name} has finished"
+        self._finished.add(name)
         is_whole = status in ("FINISHED_STOPPED", "FINISHED_LENGTH_CAPPED")
         is_saved = status == "FINISHED_ABORTED" and self._kind != "prefill_decode"
         sends = request.kv_transfer_params["sends"] and self._kv_transfer_config.is_kv_producer
