@@ -57,7 +57,8 @@ def long_request(prompt: int, steps: int) -> Iterator[str]:
     yield line_of(trace.Header(pools=(trace.Pool(prompt + steps + 8),), groups=_GROUPS))
     for lines, chunk in _life("a", 0, prompt, steps):
         yield from map(line_of, [*lines, trace.Step((chunk,))])
-    yield from map(line_of, [trace.End("a"), trace.Idle()])
+    yield line_of(trace.End("a"))
+    yield line_of(trace.Idle())
 
 
 def _audit(lines: Iterable[str]) -> tuple[float, float]:

@@ -1,14 +1,16 @@
 """`python -m vllm_bugs RELEASE [NUMBER]...`"""
 
-import tempfile
+import os
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import click
 
 from multikv_conformance.files import write_atomically
 from multikv_contract import BadInput
-from vllm_bugs.attempt import attempt
-from vllm_bugs.listing import link_copy, put_back, read_bugs
+from vllm_bugs.attempt import Attempt, attempt
+from vllm_bugs.listing import Bug, copy_with, read_bugs
 from vllm_bugs.page import page, row
 
 _PAGE = Path(__file__).parents[1] / "docs" / "vllm-bugs.md"
@@ -25,23 +27,29 @@ def main(release: Path, numbers: tuple[int, ...], seeds: int, write: bool) -> No
     if (unknown := set(numbers) - set(bugs)) or (write and numbers):
         cause = f"{min(unknown)} is not on the list" if unknown else "--write takes no NUMBER"
         raise click.UsageError(cause)
-    with tempfile.TemporaryDirectory() as folder:
-        copy = Path(folder, "vllm")
-        link_copy(release.resolve(), copy)
-        for seed in range(0 if numbers else seeds):
-            if failure := attempt(copy, seed).failure:
-                raise SystemExit(f"vLLM fails with no bug put back:\n{failure}")
-        for bug in map(bugs.__getitem__, numbers or bugs):
-            try:
-                with put_back(bug, copy):
-                    tried = [attempt(copy, seed) for seed in range(1 if bug.excuse else seeds)]
-            except BadInput as error:
-                raise click.UsageError(str(error)) from None
-            results[bug] = tried
-            click.echo(f"{bug.number}: caught, rule, seconds: {', '.join(row(bug, tried))}")
-            click.echo(next((f"{each.failure}\n" for each in tried if each.failure), ""))
-            if not bug.excuse and not all(each.replays for each in tried):
-                troubles.append(str(bug.number))
+
+    def tried(bug: Bug | None, seeds: Sequence[int]) -> list[Attempt]:
+        with copy_with(release.resolve(), bug) as copy:
+            return [attempt(copy, seed, replay=seed == 0) for seed in seeds]
+
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        plain = [pool.submit(tried, None, [seed]) for seed in range(0 if numbers else seeds)]
+        chosen = [bugs[number] for number in numbers or bugs]
+        runs = {bug: pool.submit(tried, bug, range(1 if bug.excuse else seeds)) for bug in chosen}
+        try:
+            for run in plain:
+                if failure := run.result()[0].failure:
+                    raise SystemExit(f"vLLM fails with no bug put back:\n{failure}")
+            for bug, run in runs.items():
+                results[bug] = run.result()
+                click.echo(f"{bug.number}: caught, rule, time: {', '.join(row(bug, results[bug]))}")
+                click.echo(next((f"{each.failure}\n" for each in results[bug] if each.failure), ""))
+                if not bug.excuse and not all(each.holds for each in results[bug]):
+                    troubles.append(str(bug.number))
+        except BadInput as error:
+            raise click.UsageError(str(error)) from None
+        finally:
+            pool.shutdown(cancel_futures=True)
     if write:
         write_atomically(_PAGE, page(results))
     if troubles:

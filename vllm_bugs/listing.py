@@ -3,6 +3,7 @@
 import hashlib
 import json
 import shutil
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -39,29 +40,27 @@ def read_bugs() -> dict[int, Bug]:
     return {bug.number: bug for bug in bugs}
 
 
-def link_copy(release: Path, folder: Path) -> None:
-    """`folder` becomes links to the files of `release`."""
-    shutil.copytree(
-        release,
-        folder,
-        copy_function=lambda source, target: Path(target).symlink_to(source),
-        ignore=shutil.ignore_patterns("__pycache__"),
-    )
-
-
 @contextmanager
-def put_back(bug: Bug, folder: Path) -> Iterator[None]:
-    """An edited file stands in the place of its link."""
-    path = folder / bug.file
-    source, text = path.readlink(), path.read_text("utf-8")
+def copy_with(release: Path, bug: Bug | None) -> Iterator[Path]:
+    """A folder of links to the files of `release`, and the edited file in the place of its own."""
+    with tempfile.TemporaryDirectory() as folder:
+        shutil.copytree(
+            release,
+            folder,
+            copy_function=lambda source, target: Path(target).symlink_to(source),
+            ignore=shutil.ignore_patterns("__pycache__"),
+            dirs_exist_ok=True,
+        )
+        if bug is not None:
+            Path(folder, bug.file).unlink()
+            Path(folder, bug.file).write_text(_edited(release / bug.file, bug), "utf-8")
+        yield Path(folder)
+
+
+def _edited(source: Path, bug: Bug) -> str:
+    text = source.read_text("utf-8")
     if not hashlib.sha256(text.encode()).hexdigest().startswith(bug.sha256):
         raise BadInput(f"is not the file that the edits of {bug.number} fit", file=str(source))
     for start, end, new in sorted(bug.edits, reverse=True):
         text = text[:start] + new + text[end:]
-    path.unlink()
-    path.write_text(text, "utf-8")
-    try:
-        yield
-    finally:
-        path.unlink()
-        path.symlink_to(source)
+    return text

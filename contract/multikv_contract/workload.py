@@ -70,7 +70,7 @@ class Submit(Record):
     op: Literal["submit"] = "submit"
 
     def __post_init__(self) -> None:
-        for turn in (self, *self.turns):
+        for turn in self._parts():
             if not (turn.prompt and turn.output):
                 raise BadInput("is empty", "output" if turn.prompt else "prompt")
         free = 0
@@ -89,11 +89,14 @@ class Submit(Record):
         Turn(prompt=(1, 2, 3, 5), output=(6,))
         """
         answers: list[Turn] = []
-        for turn in (self, *self.turns):
+        for turn in self._parts():
             before = answers[-1].prompt + answers[-1].output[:-1] if answers else ()
             ends = [at + 1 for at, token in enumerate(turn.output) if token == self.stop]
             answers.append(Turn(before + turn.prompt, turn.output[: min(ends, default=None)]))
         return answers
+
+    def _parts(self) -> list[Turn]:
+        return [Turn(self.prompt, self.output), *self.turns]
 
 
 @dataclass(frozen=True)

@@ -24,6 +24,7 @@ from multikv_contract import (
     Tick,
     Workload,
 )
+from multikv_contract.workload import Action
 from multikv_reference.scheduler import ListScheduler
 
 _MAIN, _OTHER, _THIRD, _WRONG = (text(number) for number in range(1, 5))
@@ -175,7 +176,7 @@ def scheduled(script: Script) -> None:
     lengths = {"a": shared + 1, "b": 26, "c": shared + 3, "d": 5}
     a, b, c, d = (Submit(n, texts[n][:end], texts[n][end:][:4]) for n, end in lengths.items())
     ticks = [Tick(accept=(1, 0))] * 3
-    actions = (a, *ticks, c, b, d, *ticks, Abort("d"))
+    actions: tuple[Action, ...] = (a, *ticks, c, b, d, *ticks, Abort("d"))
     workload = Workload(serving=Serving(steps_in_flight=2, lookahead=1), actions=actions)
     allocator = LoggedAllocator(script.plan, script.options)
     list(play(ListScheduler(allocator, script.plan, script.options, workload.serving), workload))

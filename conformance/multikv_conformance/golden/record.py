@@ -64,7 +64,7 @@ def _values(case: Case, plan: Plan, level: Level) -> object:
     if level == "index":
         return index_answer(REFERENCE.index(case.topology, plan))
 
-    from multikv_conformance.judges import replay
+    from multikv_conformance.runner import replay
     from multikv_conformance.trace.driver import Driver
 
     if level == "allocate":

@@ -33,13 +33,19 @@ def compare_plan(case: Case, expect: Expect, answer: Plan | PlanRefused) -> None
         got = answer.code if isinstance(answer, PlanRefused) else "a plan"
         if got != expect.get("error"):
             rule = "Only pages that cannot be packed, or too little memory, refuse a plan."
-            detail = f"{got} ({answer})" if isinstance(answer, PlanRefused) else got
+            detail = f"{got} ({answer if isinstance(answer, PlanRefused) else _room(answer)})"
             raise mismatch("plan", "refusal", "answer", expect.get("error", "a plan"), detail, rule)
         return
     expected, given = dict(expect.get("plan", {})), to_json(answer)
     for path, wanted, found in sorted(differences(expected, given), key=_causes_first):
         finding = (_homeless(case, answer) or _explain(case, answer, path, wanted, found)).finding
         raise Mismatch(replace(finding, changes=tuple(plan_changes(expected, given))))
+
+
+def _room(plan: Plan) -> str:
+    need = sum(group.blocks_per_request for group in plan.groups)
+    blocks = plan.num_blocks or sum(group.num_blocks or 0 for group in plan.groups)
+    return f"{blocks} blocks, the null block among them; one request needs {need}"
 
 
 def with_absent_fields(plan: dict[str, Any]) -> dict[str, Any]:

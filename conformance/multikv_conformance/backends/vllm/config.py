@@ -57,7 +57,7 @@ _OF_THE_DRAFTER = (
 
 def settings_of(vllm: Any) -> dict[str, tuple[Setting, ...]]:
     """Those that this vLLM has."""
-    found = {}
+    found: dict[str, tuple[Setting, ...]] = {}
     for kind, values in _FIELDS.items():
         found |= having(getattr(vllm, kind), values)
     return found | _OURS
@@ -189,7 +189,7 @@ def having(kind: Any, values: dict[str, Any]) -> dict[str, Any]:
 def _defaults(kind: Any) -> Any:
     """Every default of `VllmConfig`, without its validation, which needs a model and a device."""
     shadowed = dict.fromkeys(_OF_THE_DRAFTER, 0) | {"use_v2_model_runner": True}
-    config = object.__new__(type("Config", (kind,), shadowed))
+    config: Any = object.__new__(type("Config", (kind,), shadowed))
     for field in dataclasses.fields(kind):
         default: Any = field.default
         if field.name in ("device_config", "scheduler_config", "cache_config"):

@@ -112,7 +112,7 @@ class VllmScheduler:
 
     def _add(self, given: Submit, turn: int, **fields: Any) -> None:
         fields |= {"block_hasher": self._hasher, "arrival_time": float(len(self._submitted))}
-        part = (given, *given.turns)[turn]
+        part = given.turns[turn - 1] if turn else given
         self.real.add_request(vllm_request(self._vllm, given, part, self._settings, **fields))
 
     def _execute(self, output: Any, tick: Tick) -> Any:
