@@ -173,7 +173,7 @@ def scheduled(script: Script) -> None:
     """What the reference's scheduler makes of four clients, with two steps in flight."""
     shared = _boundary(script)
     texts = {"a": _MAIN, "b": _OTHER, "c": _MAIN, "d": _THIRD}
-    lengths = {"a": shared + 1, "b": 26, "c": shared + 3, "d": 5}
+    lengths = {"a": shared + 1, "b": 26, "c": shared + 5, "d": 5}
     a, b, c, d = (Submit(n, texts[n][:end], texts[n][end:][:4]) for n, end in lengths.items())
     ticks = [Tick(accept=(1, 0))] * 3
     actions: tuple[Action, ...] = (a, *ticks, c, b, d, *ticks, Abort("d"))

@@ -14,11 +14,13 @@ from multikv_conformance.backends.protocol.scheduler import EngineScheduler
 from multikv_contract import (
     LEVELS,
     Allocator,
+    Group,
     IncompatiblePages,
     Index,
     Layout,
     Options,
     OutOfMemory,
+    Page,
     Plan,
     Policy,
     Serving,
@@ -80,7 +82,12 @@ class EngineBackend:
 
     def plan(self, topology: Topology, options: Options) -> Plan:
         fields = {"topology": topology_json(topology, self._features), "options": in_full(options)}
-        return self.connection.ask("plan", fields, (IncompatiblePages, OutOfMemory)).record(Plan)
+        plan = self.connection.ask("plan", fields, (IncompatiblePages, OutOfMemory)).about("pool")
+        for number, group in enumerate(plan["groups"].items()):  # so that a failure names its part
+            group.about(f"group {number}").record(Group)
+        for name in plan["pages"].names():
+            plan["pages"][name].about(name).record(Page)
+        return plan.record(Plan)
 
     def index(self, topology: Topology, plan: Plan) -> Index:
         fields = {"topology": topology_json(topology, self._features), "plan": in_full(plan)}

@@ -49,8 +49,9 @@ def kind_in_workload(case: Case, finding: Finding, start: Callable[..., Any]) ->
         )
     if "IndexError" in finding.difference and "find_longest_cache_hit" in finding.changes[0]:
         is_multi_module = serving.settings.get("drafter") == "multi_module_mtp"
-        is_led = any(g.keep == "all" for g in plan.groups) and "per_group" not in finding.changes[0]
-        return "lookahead-hashes" if is_multi_module and not is_led else None
+        is_bounded = any(group.keep == "all" for group in plan.groups)
+        is_bounded &= "find_longest_cache_hit_per_group" not in finding.changes[1]
+        return "lookahead-hashes" if is_multi_module and not is_bounded else None
     if finding.difference.startswith(("never ends", "is preempted")):
         return _kind_of_stall(plan, options, workload, states, finding)
     return None

@@ -18,6 +18,7 @@ class Row:
 
     turn: Turn
     tokens: list[int]
+    prefill: int
     length: int
     tables: list[list[int]]
     column: int
@@ -66,7 +67,9 @@ class Worker:
                 identity = given.adapter, given.salt, given.media, given.max_hit
                 lines.append(trace.Request(new.req_id, turn.prompt, *identity))
             tables = [list(table) for table in new.block_ids]
-            self.rows[new.req_id] = Row(turn, tokens, start, tables, self._column(start))
+            self.rows[new.req_id] = Row(
+                turn, tokens, len(tokens), start, tables, self._column(start)
+            )
         cached, runs_ahead = (
             output.scheduled_cached_reqs,
             self._config.scheduler_config.async_scheduling,
@@ -96,9 +99,10 @@ class Worker:
                 trace.Chunk(name, start, (*tokens, *guesses), drafts, (), (), states, lookahead)
             )
             done.after += [trace.Rollback(name, drafts - right)] if drafts else []
-            row.length, row.drafted = certain + right, certain >= len(row.tokens)
+            row.length, row.drafted = certain + right, certain >= row.prefill
             done.sampled.append(coming[: right + 1] if row.drafted else [])
-            row.tokens += done.sampled[-1]
+            if row.drafted:  # after a failed load it samples a token again
+                row.tokens[certain:] = done.sampled[-1]
         return done
 
     def state_blocks(
