@@ -38,7 +38,7 @@ class Audit:
         if request.request not in self.shadow.requests:
             self._seen["requests"] += 1
         elif self._reuse:
-            self._reuse.forget()
+            self._reuse.grew(request.request)
         new = Live(request, [Holding() for _ in self.shadow.groups])
         self.shadow.requests.setdefault(request.request, new).state_prompt(request)
 

@@ -27,6 +27,7 @@ class Reuse:
         self._paged: dict[int, list[int] | None] | None = None
         self._paged = {} if "junction" in policy.keeps else None
         self._points: dict[str, dict[int, str]] = {}  # of each request that adds to the cache
+        self._grown: set[str] = set()
         self._coming: defaultdict[int, list[tuple[str, int, int, str]]] = defaultdict(list)
 
     def lost(self, live: Live, hit: int, *, first: bool) -> tuple[int, str] | None:
@@ -34,7 +35,9 @@ class Reuse:
         unit, ahead, limit = self._policy.unit, self._policy.ahead, live.given.max_hit
         most = len(live.given.tokens) - max(1, ahead)
         lengths = range(min(most, most if limit is None else limit) // unit * unit, 0, -unit)
-        points = self._points[live.name] = {}
+        points: dict[int, str] = {}
+        if live.name not in self._grown:
+            self._points[live.name] = points
         if first and "prompt" in self._policy.keeps:
             points[most // unit * unit] = "the end of its prompt"
         if first and self._paged is not None:
@@ -79,6 +82,7 @@ class Reuse:
     def left(self, live: Live, *, finished: bool) -> None:
         """It has ended. Where nothing is released early, its output is kept too."""
         unit, groups = self._policy.unit, self._shadow.groups
+        self._grown.discard(live.name)
         whole = "all" in self._policy.keeps and all(group.keep == "all" for group in groups)
         if self._points.pop(live.name, None) is not None and finished and whole:
             for length in range(unit, len(live.tokens) - self._policy.ahead + 1, unit):
@@ -91,8 +95,14 @@ class Reuse:
         if self._policy.lru:
             self._until = [sum(pair) for pair in zip(self._shadow.taken, free, strict=True)]
 
+    def grew(self, name: str) -> None:
+        """Once its prompt has grown, a request's keys may rest on a token that it dropped."""
+        self._grown.add(name)
+        self._points.pop(name, None)
+        self.forget()
+
     def forget(self) -> None:
-        """After a preemption, a reset, a failed load or a prompt that grew, nothing is due."""
+        """After a preemption, a reset or a failed load, nothing is due."""
         self._kept, self._paged = {}, self._paged and dict.fromkeys(self._paged)
         self._coming.clear()
 

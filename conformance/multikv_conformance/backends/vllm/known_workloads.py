@@ -8,7 +8,7 @@ from typing import Any
 from multikv_conformance.measures import pools_of
 from multikv_conformance.trace.play import play
 from multikv_conformance.verdict.finding import Finding
-from multikv_contract import Case, Options, Plan, Serving, Workload, trace
+from multikv_contract import Case, Options, Plan, Serving, Tick, Workload, trace
 from multikv_reference.plan import plan as reference_plan
 from multikv_reference.sizes import ceil_div
 
@@ -26,6 +26,8 @@ def kind_in_workload(case: Case, finding: Finding, start: Callable[..., Any]) ->
     states = [g.block_tokens for g in plan.groups if g.keep == "state" and options.prefix_caching]
     named = re.search(r"request ([^,]+)(?:, token \d+, group (\d+))?", finding.subject)
     request = next((r for r in workload.requests if named and r.request == named[1]), None)
+    if named and _recomputes_in_flight(workload) and request and request.remote:
+        return "failed-load-token"
     if named and named[2] and finding.checker in ("reads", "writes"):
         group = plan.groups[int(named[2])]
         runs_ahead = options.draft_tokens or serving.steps_in_flight > 1
@@ -57,6 +59,13 @@ def kind_in_workload(case: Case, finding: Finding, start: Callable[..., Any]) ->
     return None
 
 
+def _recomputes_in_flight(workload: Workload) -> bool:
+    wanted = {"connector": "synchronous", "kv_load_failure_policy": "recompute"}
+    fails = any(isinstance(action, Tick) and action.fail for action in workload.actions)
+    serving = workload.serving
+    return fails and serving.steps_in_flight > 1 and wanted.items() <= serving.settings.items()
+
+
 def _preempts_a_scheduled_request(scheduler: Any, workload: Workload) -> bool:
     """Whether a request is given slots and then preempted, within one call of `schedule`."""
     blocks, given = scheduler.real.kv_cache_manager, set()
@@ -80,7 +89,7 @@ def _preempts_a_scheduled_request(scheduler: Any, workload: Workload) -> bool:
 def _kind_of_stall(
     plan: Plan, options: Options, workload: Workload, states: list[int], finding: Finding
 ) -> str | None:
-    """All but the first two need a pool that lacks the few blocks by which vLLM's plan is short."""
+    """All but the first two need a tight pool."""
     serving, (pool,) = workload.serving, pools_of(plan)
     drafter = serving.settings.get("drafter") if states and serving.lookahead else None
     smallest = min((g.block_tokens for g in plan.groups if g.keep != "ring"), default=0)
@@ -103,6 +112,10 @@ def _kind_of_stall(
         reserve = sum(ceil_div(step, g.block_tokens) for g in plan.groups if g.keep != "state")
         if spare < unplanned + reserve:
             return "load-reserve"
+    loads = serving.transfers * sum(request.remote > 0 for request in workload.requests)
+    has_spans = any(group.keep in ("window", "chunk") for group in plan.groups)
+    if has_spans and not is_alone and spare < (loads - 1) * pool.need:
+        return "window-load-deadlock"
     sessions = sum(bool(request.turns) for request in workload.requests)
     if never_ends and sessions and spare < unplanned + sessions * (pool.need + unplanned):
         return "session-deadlock"
