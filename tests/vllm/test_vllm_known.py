@@ -1,6 +1,9 @@
 """Each known kind has a reproducer that shows it, and hides no other failure."""
 
-import runpy
+import os
+import re
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -17,6 +20,11 @@ from multikv_models.miniatures import MINIATURES
 SCRIPTS = Path(__file__).parents[2] / "reproducers" / "vllm"
 # The policy `vllm` gives this plan too, so it equals vLLM's and fails only the invariants.
 SHARED = "overlapping-strides"
+RUN_EACH = """
+import runpy, sys
+for path in sys.argv[1:]:
+    print(runpy.run_path(path)["main"]())
+"""
 
 
 def replay(kind, candidate):
@@ -48,13 +56,15 @@ def test_a_reproducer_fails_and_is_recognised(vllm_candidate, kind):
     assert kind == SHARED or str(raised.value) == str(KnownFailure(kind))
 
 
-@pytest.mark.parametrize("kind", KINDS)
-def test_a_script_shows_it_without_multikv(real_vllm, kind, capsys):
-    path = SCRIPTS / f"{kind.replace('-', '_')}.py"
-    assert "multikv" not in path.read_text()
-    with pytest.raises(SystemExit) as status:
-        runpy.run_path(str(path), run_name="__main__")
-    assert (status.value.code, "FAULT: " in capsys.readouterr().out) == (1, True)
+def test_a_script_shows_each_without_multikv(real_vllm):
+    """They share one process, for vLLM takes seconds to import."""
+    paths = [SCRIPTS / f"{kind.replace('-', '_')}.py" for kind in KINDS]
+    assert [path for path in paths if "multikv" in path.read_text()] == []
+    env = os.environ | {"VLLM_TARGET_DEVICE": "empty", "VLLM_LOGGING_LEVEL": "FATAL"}
+    command = [sys.executable, "-c", RUN_EACH, *paths]
+    done = subprocess.run(command, env=env, capture_output=True, text=True)
+    words = re.findall(r"^(FAULT|ok|\d$)", done.stdout, re.MULTILINE)
+    assert words == ["FAULT", "1"] * len(paths), done.stdout + done.stderr
 
 
 def test_a_known_symptom_on_other_input_fails(real_vllm, vllm_candidate, monkeypatch):

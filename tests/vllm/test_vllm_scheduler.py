@@ -60,7 +60,7 @@ def test_every_setting_that_is_passed_on_is_one_of_vllms(vllm_candidate):
 
 @pytest.mark.parametrize("miniature", ["glm-miniature", "qwen-ring", "deepseek-miniature"])
 def test_stored_events_replay_with_their_hits(vllm_candidate, miniature):
-    assert trial(vllm_candidate, miniature, "snapshot").run("allocate").seen["hits"] == 1
+    assert trial(vllm_candidate, miniature, "mixed").run("allocate").seen["hits"] == 2
 
 
 def eager_window(self, computed):

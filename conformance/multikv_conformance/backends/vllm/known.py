@@ -46,7 +46,7 @@ KINDS = {
     "lookahead-stall": "a prefill stops for good between a state's block and a drafter's lookahead",
     "uncounted-state-load": "a synchronous load takes a state block that was not counted",
     "lookahead-hashes": "without full attention, a hit is sought among hashes not yet made",
-    "window-load-deadlock": "loads reserve too little for a window, and then wait for each other",
+    "load-deadlock": "loads reserve too little for a window or a state, and wait for each other",
     "failed-load-token": "after a failed synchronous load, a token in flight is taken as real",
     "split-grid": "with unequal blocks, a prompt's last state is not saved where a hit can use it",
 }

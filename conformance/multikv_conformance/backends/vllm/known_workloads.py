@@ -114,8 +114,8 @@ def _kind_of_stall(
             return "load-reserve"
     loads = serving.transfers * sum(request.remote > 0 for request in workload.requests)
     has_spans = any(group.keep in ("window", "chunk") for group in plan.groups)
-    if has_spans and not is_alone and spare < (loads - 1) * pool.need:
-        return "window-load-deadlock"
+    if (has_spans or states) and not is_alone and spare < (loads - 1) * (pool.need + unplanned):
+        return "load-deadlock"
     sessions = sum(bool(request.turns) for request in workload.requests)
     if never_ends and sessions and spare < unplanned + sessions * (pool.need + unplanned):
         return "session-deadlock"
