@@ -24,6 +24,7 @@ _CONFIG_FLAGS = (
     ["--block-tokens", "256"],
     ["--prefix-caching"],
 )
+_SERVED = 40
 _KNOWN = b"# ours\nglm-ring/store/*  # not ported\n*/forward\n\ngenerated/[ai]*/?*#x\n"
 
 
@@ -84,6 +85,24 @@ def case(random: Random, folder: Path) -> str:
     return outcome
 
 
+def workload(random: Random, folder: Path) -> str:
+    """The reference keeps the rules on any workload that is accepted."""
+    value, _ = seeds.served(random.randrange(_SERVED))
+    part = random.choice(("workload", "workload", "options"))
+    value = value | {part: spoilt(random, value[part])}
+    (folder / "case.json").write_bytes(saved(random, value))
+    path = str(folder / "case.json")
+    return _run("golden", "check", path, "--backend", "reference", never="· allocate ·")
+
+
+def trace(random: Random, folder: Path) -> str:
+    lines = list(seeds.served(random.randrange(_SERVED))[1])
+    for at in random.sample(range(len(lines)), random.randint(1, 2)):
+        lines[at] = random.choice((spoilt(random, lines[at]), random.choice(lines)))
+    (folder / "trace.jsonl").write_bytes(saved(random, *lines))
+    return _run("audit", str(folder / "trace.jsonl"))
+
+
 def _plan(random: Random, path: Path, flags: list[str], page: Path | None = None) -> str:
     """A plan of our own backends keeps the invariants, so it is never a mismatch."""
     flags += ["--policy", random.choice(("vllm", "published", "optimal"))]
@@ -93,10 +112,11 @@ def _plan(random: Random, path: Path, flags: list[str], page: Path | None = None
     return _run("plan", str(path), *flags, *random.choice(([], ["--json"], ["--no-hybrid"], html)))
 
 
-def _run(*words: str) -> str:
+def _run(*words: str, never: str = "Traceback") -> str:
     """Any exception escapes. So does one that a judge took for the backend's, and reported."""
     result = CliRunner().invoke(main, words, catch_exceptions=False)
     assert "A backend answers valid input" not in result.output, result.output
+    assert never not in result.output, result.output
     assert "Invariant" not in result.stderr, result.output
     if result.stderr.startswith("multikv: ") and result.exit_code == 2:
         assert result.stderr.count("\n") == 1, result.stderr

@@ -21,6 +21,8 @@ READERS: dict[str, Reader] = {
     "topology": _any_of(files.topology, files.topology, files.topology, files.quantity),
     "config": files.config,
     "case": _any_of(files.case, files.known_failures),
+    "workload": files.workload,
+    "trace": files.trace,
     "requests": protocol.requests,
     "replies": protocol.replies,
 }

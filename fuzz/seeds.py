@@ -7,7 +7,11 @@ from pathlib import Path
 from random import Random
 from typing import Any
 
+from multikv_conformance.backends.candidate import THE_REFERENCE
+from multikv_conformance.cases.workloads import STYLES, served_case, with_workload
 from multikv_conformance.golden.shipped import FOLDER
+from multikv_conformance.trace.play import play
+from multikv_contract.formats import to_json
 
 ROOT = Path(__file__).parents[1]
 MINIATURES = ("glm-miniature", "qwen-miniature", "deepseek-miniature")
@@ -51,3 +55,17 @@ def configs() -> list[Any]:
     """A config for each family, with the geometry of a real model."""
     models: list[Any] = runpy.run_path(str(ROOT / "tests" / "families" / "geometry.py"))["MODELS"]
     return models
+
+
+@cache
+def served(number: int) -> tuple[dict[str, Any], list[Any]]:
+    """A case with a generated workload, and the lines of the reference's trace of it."""
+    random, backend = Random(number), THE_REFERENCE.backend
+    style = random.choice(STYLES)
+    roomy, serving = served_case(random, style, None, ["published"], ["block"], backend.offer)
+    plan = backend.plan(roomy.topology, roomy.options)
+    made = with_workload(random, style, roomy, plan, serving, backend.offer)
+    assert made.workload is not None
+    plan = backend.plan(made.topology, made.options)
+    scheduler = backend.scheduler(made.topology, plan, made.options, serving)
+    return to_json(made), to_json([scheduler.header, *play(scheduler, made.workload)])

@@ -93,6 +93,7 @@ Count = Annotated[int, _whole(NUMBER, _FROM_0, _INT64)]
 Size = Annotated[int, _whole(SIZE, _ABOVE_0, _INT64)]
 Tokens = Annotated[int, _whole(TOKENS, _ABOVE_0, ("le", limits.MAX_TOKENS))]
 DraftTokens = Annotated[int, _whole(NUMBER, _FROM_0, ("le", limits.MAX_DRAFT_TOKENS))]
+StepsInFlight = Annotated[int, _whole(NUMBER, _ABOVE_0, ("le", limits.MAX_STEPS_IN_FLIGHT))]
 CheckpointBlocks = Annotated[int, _whole(NUMBER, _FROM_0, ("le", limits.MAX_CHECKPOINT_BLOCKS))]
 Name = Annotated[str, _Before(_text, (("min_length", 1),))]
 CacheName = Annotated[

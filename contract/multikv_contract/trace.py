@@ -168,7 +168,7 @@ class Chunk(fields.Record):
     tables: tuple[Blocks, ...] = ()
     slots: tuple[Blocks | None, ...] = ()
     states: tuple[State, ...] = ()
-    lookahead: Count = 0
+    lookahead: fields.DraftTokens = 0
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,16 @@ from dataclasses import dataclass, field
 from typing import Annotated, Literal
 
 from multikv_contract.errors import BadInput
-from multikv_contract.fields import Count, DraftTokens, Name, Positive, Record, TaggedBy, at_most
+from multikv_contract.fields import (
+    Count,
+    DraftTokens,
+    Name,
+    Positive,
+    Record,
+    StepsInFlight,
+    TaggedBy,
+    at_most,
+)
 from multikv_contract.limits import MAX_EVENTS
 
 Ability = Literal[
@@ -136,7 +145,7 @@ class Serving(Record):
     settings: the engine's own. It ignores those that it does not know.
     """
 
-    steps_in_flight: Positive = 1
+    steps_in_flight: StepsInFlight = 1
     max_requests: Positive = 8
     lookahead: DraftTokens = 0
     transfers: bool = False

@@ -6,7 +6,9 @@ from random import Random
 import pytest
 
 
-@pytest.mark.parametrize("name", ["topology", "config", "case", "requests", "replies"])
+@pytest.mark.parametrize(
+    "name", ["topology", "config", "case", "workload", "trace", "requests", "replies"]
+)
 def test_a_reader(tmp_path, monkeypatch, name):
     monkeypatch.syspath_prepend(Path(__file__).parents[2])
     from fuzz.readers import READERS

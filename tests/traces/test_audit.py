@@ -114,6 +114,11 @@ def test_only_a_last_line_can_be_cut_off(audit, broken):
     assert (result.exit_code, "t.jsonl:11: is not JSON" in result.output) == (2, True)
 
 
+def test_names_in_another_encoding_are_refused_and_not_confused(audit):
+    result = audit(WRONG.replace("tenant-2", "é"), "latin-1")
+    assert (result.exit_code, "t.jsonl:4: is not UTF-8" in result.output) == (2, True)
+
+
 def test_a_missing_file(multikv):
     result = multikv("audit", "none.jsonl")
     assert (result.exit_code, "none.jsonl: cannot be read" in result.output) == (2, True)

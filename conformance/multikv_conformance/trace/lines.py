@@ -41,6 +41,8 @@ def _record(line: str) -> trace.Record | None:
         if line.endswith("\n") or not line.startswith("{") or _is_closed(line):
             raise
         return None
+    if "\N{REPLACEMENT CHARACTER}" in line:
+        raise BadInput("is not UTF-8, UTF-16 or UTF-32")
     if isinstance(value, dict) and value.get("op") == "trace":
         check_version(value, "multikv")
     return from_json(RECORD, value)
