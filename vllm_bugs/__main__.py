@@ -9,7 +9,7 @@ import click
 
 from multikv_conformance.files import write_atomically
 from multikv_contract import BadInput
-from vllm_bugs.attempt import Attempt, attempt
+from vllm_bugs.attempt import Attempt, attempts
 from vllm_bugs.listing import Bug, copy_with, read_bugs
 from vllm_bugs.page import page, row
 
@@ -30,7 +30,7 @@ def main(release: Path, numbers: tuple[int, ...], seeds: int, write: bool) -> No
 
     def tried(bug: Bug | None, seeds: Sequence[int]) -> list[Attempt]:
         with copy_with(release.resolve(), bug) as copy:
-            return [attempt(copy, seed, replay=seed == 0) for seed in seeds]
+            return attempts(copy, seeds, plan_first=bug is not None and "planning" in bug.file)
 
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         plain = [pool.submit(tried, None, [seed]) for seed in range(0 if numbers else seeds)]
@@ -44,7 +44,7 @@ def main(release: Path, numbers: tuple[int, ...], seeds: int, write: bool) -> No
                 results[bug] = run.result()
                 click.echo(f"{bug.number}: caught, rule, time: {', '.join(row(bug, results[bug]))}")
                 click.echo(next((f"{each.failure}\n" for each in results[bug] if each.failure), ""))
-                if not bug.excuse and not all(each.holds for each in results[bug]):
+                if not bug.excuse and not all(each.replays for each in results[bug]):
                     troubles.append(str(bug.number))
         except BadInput as error:
             raise click.UsageError(str(error)) from None

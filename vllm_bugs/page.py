@@ -19,7 +19,7 @@ of vLLM 0.35.0, and runs the default checks of `multikv check --backend vllm` on
     ./nox -s vllm_bugs -- 47728 --seeds 3
 
 It exits with 1 if the unedited copy fails, if a bug that has no stated excuse is missed with any
-seed, or if the first seed's saved case does not replay.
+seed, or if a saved case does not replay.
 
 **{caught} of {total} are caught with every seed.** {blind} of them were chosen by their symptoms
 without a look at the suite, and listed before they were tried; {first} were caught at
@@ -31,8 +31,8 @@ in today's code, so it is not the code that was shipped.
 
 ## Results
 
-The seconds are the median for the whole command, start-up and shrinking included, on one
-{machine} core (`-n 0`).
+The seconds are the median until the failure is reported and shrunk, on one {machine} core, with
+vLLM imported already. The allocate level runs first, unless the edit is in the planner.
 
 | Bug | Area | Symptom | Trigger | Caught | Rule | Seconds | First try |
 | --- | --- | --- | --- | --- | --- | --- | --- |

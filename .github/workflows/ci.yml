@@ -48,5 +48,5 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        session: [install, pretrained, long, fuzz, mutation]
+        session: [install, pretrained, long, vllm_long, vllm_bugs, fuzz, mutation]
     steps: *nox

@@ -73,8 +73,8 @@ def scheduler_config(vllm: Any, plan: Plan, options: Options, serving: Serving) 
     )
     if stages > 1 and depth == 1 and options.draft_tokens:  # vLLM drafts there only if async
         stages, depth = 1, 2
-    if budget <= serving.lookahead:
-        raise Unsupported("vLLM needs more tokens in a step than its drafter looks ahead")
+    if budget <= max(serving.lookahead, options.draft_tokens):
+        raise Unsupported("vLLM needs a step with room for a token and its drafts or lookahead")
 
     def made(kind: str, **fields: Any) -> Any:
         chosen = {name: given[name] for name in _FIELDS[kind] if name in given}
