@@ -115,6 +115,18 @@ _CONVERSING = Style(
     focus=("turns", "turns", "media", "media", "adapter", "salt"),
 )
 STYLES = (_MIXED, _MIXED, _COLLIDING, _REUSING, _FILLING, _FILLING, _TRANSFERRING, _CONVERSING)
+# Part of a prefix is hit and the rest is loaded, while several groups evict each other's blocks.
+TIERED = Style(
+    keeps=("all all", "all window", "all state", "all all state", "all window window"),
+    requests=(1, 1, 2),
+    paces=(0, 0, 0.15),
+    prompts=("stem", "stem", "next", "cut", "half"),
+    outputs=("one", "few"),
+    counts=range(4, 9),
+    rate=0.08,
+    transfers=1.0,
+    focus=("load",),
+)
 
 
 def served_case(

@@ -1,6 +1,6 @@
 """Judging a candidate on generated cases. Each case comes from a seed of its own."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from random import Random
@@ -8,7 +8,7 @@ from random import Random
 from multikv_conformance.backends.candidate import Candidate
 from multikv_conformance.cases.generated import generated_case
 from multikv_conformance.cases.traffic import life_cycle
-from multikv_conformance.cases.workloads import STYLES, served_case, with_workload
+from multikv_conformance.cases.workloads import STYLES, Style, served_case, with_workload
 from multikv_conformance.runner.cost import check_search
 from multikv_conformance.runner.planned import Judge, prescribes_overlap
 from multikv_conformance.runner.trial import Trial
@@ -51,13 +51,15 @@ class Exploration:
 
         return self._each(run, examples)
 
-    def workloads(self, examples: int, topology: Topology | None = None) -> Notes:
+    def workloads(
+        self, examples: int, topology: Topology | None = None, styles: Sequence[Style] = STYLES
+    ) -> Notes:
         """The allocate level, under the candidate's own scheduler or else the reference's."""
         candidate = self.candidate
 
         def run(seed: str, notes: Notes) -> None:
             random, offer = Random(seed), candidate.backend.offer
-            style = random.choice(STYLES)
+            style = random.choice(styles)
             case, serving = served_case(
                 random, style, topology, candidate.policies, candidate.layouts, offer
             )

@@ -11,6 +11,7 @@ import click
 
 from multikv_conformance.backends.loading import load_candidate
 from multikv_conformance.cases.features import FEATURES
+from multikv_conformance.cases.workloads import STYLES, TIERED
 from multikv_conformance.reports import text
 from multikv_conformance.reports.terminal import columns
 from multikv_conformance.runner.check import Check, saved
@@ -30,7 +31,7 @@ def one_round(backend: str, seed: int, *, workloads: bool = False) -> Result:
     run = partial(exploration.life_cycles, "allocate", _EXAMPLES, _MOVES)
     if workloads:
         topology = None if seed % 3 else _SHALLOW[seed // 3 % len(_SHALLOW)]
-        run = partial(exploration.workloads, _EXAMPLES, topology)
+        run = partial(exploration.workloads, _EXAMPLES, topology, (*STYLES, TIERED))
     return Check(candidate, "generated", "allocate", f"seed-{seed}", run).result("exact")
 
 

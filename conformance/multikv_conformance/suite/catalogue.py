@@ -12,6 +12,7 @@ from multikv_conformance.backends.candidate import Candidate
 from multikv_conformance.cases.large import BROAD, LONG, WIDE
 from multikv_conformance.cases.overlaps import MEMORY_BYTES, near_overlaps
 from multikv_conformance.cases.topologies import AWKWARD
+from multikv_conformance.cases.workloads import TIERED
 from multikv_conformance.golden.check import golden_trial
 from multikv_conformance.golden.shipped import shipped_cases
 from multikv_conformance.runner.check import Check
@@ -218,3 +219,7 @@ def _workloads(candidate: Candidate, settings: Settings) -> Iterator[Check]:
         )
         run = partial(exploration.workloads, examples, topology)
         yield Check(candidate, row, "allocate", f"workloads-{name}", run)
+    for number in range(2 * len(rounds) if "load" in candidate.backend.offer.abilities else 0):
+        exploration = Exploration(candidate, settings.judge, settings.seed * 1000 + 500 + number)
+        run = partial(exploration.workloads, examples, None, [TIERED])
+        yield Check(candidate, "generated", "allocate", f"workloads-tiered-{number}", run)
