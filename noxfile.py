@@ -30,7 +30,7 @@ VLLM_IMPORTS = (
     *("msgspec", "pillow", "prometheus_client", "psutil", "py-cpuinfo", "pybase64", "pyzmq"),
     *("requests", "uvloop"),
 )
-OLDER_VLLM_IMPORTS = ("fastapi", "openai", "openai-harmony")  # which a checkout may have too
+OLDER_VLLM_IMPORTS = ("fastapi", "openai", "openai-harmony", "partial-json-parser")
 
 
 def python(session: nox.Session, *arguments: str, imports: Sequence[Path] = ()) -> None:

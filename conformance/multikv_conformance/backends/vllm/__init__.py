@@ -26,7 +26,7 @@ class VllmBackend:
         self._vllm = load_vllm()
         self.name = f"vllm {self._vllm.version}"
         self.settings = settings_of(self._vllm)
-        scores = hasattr(self._vllm.SamplingParams, "prompt_logprob_start")
+        scores = hasattr(self._vllm.Request, "get_prefix_cache_hit_limit")
         self.abilities = tuple(each for each in get_args(Ability) if scores or each != "max_hit")
         self.levels = ("plan", "allocate") if self._vllm.plans else ("allocate",)
         if self._vllm.plans:

@@ -23,14 +23,14 @@ class Loads(KVConnectorMetadata):  # type: ignore[misc]
 
 
 class StandInConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
-    """The adapter sets `keeps`, `unit` and `running`, and takes the blocks in `sends`."""
+    """The adapter tells it of the groups and of who is `running`, and takes the blocks in `sends`."""
 
     start_load_kv = wait_for_layer_load = save_kv_layer = wait_for_save = None  # the worker's half
 
     def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
         self.keeps: set[str] = set()
-        self.unit = 1
+        self.unit, self.is_even = 1, True
         self.running: Container[str] = ()
         self.sends: dict[str, tuple[list[int], ...]] = {}
         self.spent: set[str] = set()  # requests that have nothing more to load
@@ -46,7 +46,8 @@ class StandInConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
 
     @property
     def supports_divergent_local_hybrid_hits(self) -> bool:
-        return self._kind == "prefill_decode" and self.keeps <= {"all", "state"}
+        """It restores a state that lags behind, and not a second kind of full attention."""
+        return self._kind == "prefill_decode" and self.keeps <= {"all", "state"} and self.is_even
 
     def get_loaded_kv_cache_group_ids(self, request: Any) -> Any:
         if self._kind == "prefill_decode":

@@ -63,6 +63,7 @@ class VllmScheduler:
             )
         if connector := self.real.connector:
             connector.keeps, connector.unit = {group.keep for group in plan.groups}, common
+            connector.is_even = len({g.block_tokens for g in plan.groups if g.keep == "all"}) < 2
         self.header = vllm_header(config, self.real, plan, options, serving)
         self._worker = Worker(vllm, config, self.header, options)
         self._transfers = connector and Transfers(vllm, connector, self.header, self._worker)
