@@ -21,6 +21,8 @@ from multikv_conformance.backends.vllm.probe import load_vllm
 from multikv_conformance.judges.story import RULES
 from multikv_contract.formats import from_json, to_json
 
+_ROOT = Path(__file__).resolve().parents[1]
+
 
 @dataclass(frozen=True)
 class Attempt:
@@ -39,7 +41,7 @@ class Attempt:
 
 def attempts(copy: Path, seeds: Sequence[int], *, plan_first: bool) -> list[Attempt]:
     """Each stops at the first level that fails."""
-    path = [str(copy), str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH", "")]
+    path = [str(copy), str(_ROOT), os.environ.get("PYTHONPATH", "")]
     env = os.environ | {"PYTHONPATH": os.pathsep.join(path), "OMP_NUM_THREADS": "1"}
     levels = "plan,allocate" if plan_first else "allocate,plan"
     with tempfile.TemporaryDirectory() as folder:
@@ -47,7 +49,8 @@ def attempts(copy: Path, seeds: Sequence[int], *, plan_first: bool) -> list[Atte
         done = subprocess.run(command, cwd=folder, env=env, capture_output=True, text=True)
         if done.returncode:
             raise SystemExit(f"the suite did not run:\n{done.stderr}")
-        found = Path(folder, "attempts.json").read_text("utf-8").replace(f"{copy}/", "")
+        found = Path(folder, "attempts.json").read_text("utf-8")
+    found = found.replace(f"{copy}/", "").replace(f"{_ROOT}/", "")
     return [from_json(Attempt, each) for each in json.loads(found)]
 
 

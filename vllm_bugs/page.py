@@ -23,7 +23,7 @@ seed, or if a saved case does not replay.
 
 **{caught} of {total} are caught with every seed.** {blind} of them were chosen by their symptoms
 without a look at the suite, and listed before they were tried; {first} were caught at
-the first try. The workloads have been widened since, so that is the figure to expect for a new bug.
+the first try. The workloads were then widened, so the first try is the better guide to a new bug.
 
 `vllm_bugs/bugs.jsonl` has each bug as positions in a file and our own edits. The edits and their
 descriptions are model-labelled from the public threads and from vLLM's source. An edit undoes a fix

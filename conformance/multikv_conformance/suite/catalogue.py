@@ -219,7 +219,7 @@ def _workloads(candidate: Candidate, settings: Settings) -> Iterator[Check]:
         )
         run = partial(exploration.workloads, examples, topology)
         yield Check(candidate, row, "allocate", f"workloads-{name}", run)
-    for number in range(2 * len(rounds) if "load" in candidate.backend.offer.abilities else 0):
+    for number in range(4 * len(rounds) if "load" in candidate.backend.offer.abilities else 0):
         exploration = Exploration(candidate, settings.judge, settings.seed * 1000 + 500 + number)
         run = partial(exploration.workloads, examples, None, [TIERED])
         yield Check(candidate, "generated", "allocate", f"workloads-tiered-{number}", run)

@@ -23,7 +23,7 @@ class Loads(KVConnectorMetadata):  # type: ignore[misc]
 
 
 class StandInConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
-    """The adapter tells it of the groups and of who is `running`, and takes the blocks in `sends`."""
+    """The adapter tells it the groups and who is `running`, and takes the blocks in `sends`."""
 
     start_load_kv = wait_for_layer_load = save_kv_layer = wait_for_save = None  # the worker's half
 
