@@ -5,6 +5,7 @@ import shlex
 import subprocess
 import sys
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 
 import faulty_schedulers
@@ -15,12 +16,14 @@ from multikv_conformance.backends.loading import load_candidate
 from multikv_conformance.files import case_text
 from multikv_conformance.golden.shipped import FOLDER
 from multikv_conformance.runner.explore import Exploration
+from multikv_conformance.runner.named import Named
 from multikv_conformance.suite.catalogue import catalogue
 from multikv_conformance.suite.settings import Settings
 from multikv_conformance.verdict.finding import BEHAVIOURS, Mismatch
-from multikv_contract import Case
+from multikv_contract import Case, Serving, Submit, Tick, Workload
 from multikv_contract.formats import from_json
 from multikv_contract.json_text import parse_json
+from multikv_models.miniatures import MINIATURES
 from multikv_reference.allocate import ListAllocator
 
 SERVE = f"{shlex.quote(sys.executable)} -m multikv_cli serve --backend"
@@ -171,3 +174,12 @@ def test_golden_update_keeps_a_workload(multikv, save, small):
         ["plan", "index"],
     )
     assert multikv("golden", "check", path, "--backend", "faulty_schedulers:NeverSteps").exit_code
+
+
+def test_many_sends_that_outlast_their_requests_are_no_leak():
+    sends = tuple(Submit(f"r{n}", (4,), (7,), sends=True) for n in range(12))
+    workload = Workload(serving=Serving(transfers=True, max_requests=12), actions=(*sends, Tick()))
+    named = Named(MINIATURES["glm-miniature"].topology).trial()
+    options = replace(named.case.options, memory_bytes=2**24)
+    trial = replace(named, case=replace(named.case, options=options, workload=workload, events=()))
+    assert trial.run("allocate").seen["sends"] == 12

@@ -37,6 +37,7 @@ def play(scheduler: trace.Scheduler, workload: Workload) -> Iterator[trace.Recor
         else:
             yield from ticked(action)
     quiet, waited, depth = 0, 0, workload.serving.steps_in_flight
+    patience = _PATIENCE * (1 + len(transfers) + len(live))  # each may have a transfer to end
     for number in count():
         finish = tuple(transfers)[: bool(quiet) or number % _PATIENCE == 0]  # the oldest
         records = ticked(Tick(accept=(number % 3, 0, 9), finish=finish))
@@ -46,6 +47,6 @@ def play(scheduler: trace.Scheduler, workload: Workload) -> Iterator[trace.Recor
         if quiet >= _PATIENCE * depth and not transfers:
             break
         waited = 0 if any(isinstance(record, trace.End) for record in records) else waited + 1
-        if waited > (_PATIENCE + _TICKS_PER_TOKEN * sum(live.values())) * depth:
+        if waited > (patience + _TICKS_PER_TOKEN * sum(live.values())) * depth:
             break
     yield trace.Idle()
