@@ -28,6 +28,7 @@ def kind_in_workload(case: Case, finding: Finding, start: Callable[..., Any]) ->
     request = next((r for r in workload.requests if named and r.request == named[1]), None)
     if named and _recomputes_in_flight(workload) and request and request.remote:
         return "failed-load-token"
+    hits_unwritten = False
     if named and named[2] and finding.checker in ("reads", "writes"):
         group = plan.groups[int(named[2])]
         runs_ahead = options.draft_tokens or serving.steps_in_flight > 1
@@ -37,10 +38,10 @@ def kind_in_workload(case: Case, finding: Finding, start: Callable[..., Any]) ->
             return "drafts-outrun-state"
         if group.keep == "chunk" and (group.span or 0) % group.block_tokens:
             return "hit-before-chunk" if options.prefix_caching else None
-        has_hit = ": hit 0," not in finding.changes[-1]
-        if serving.priorities and has_hit and options.prefix_caching:
-            scheduler = start(case.topology, plan, options, serving)
-            return "unrun-victim" if _preempts_a_scheduled_request(scheduler, workload) else None
+        hits_unwritten = options.prefix_caching and ": hit 0," not in finding.changes[-1]
+    if serving.priorities and (hits_unwritten or "in which zeroing uses" in finding.difference):
+        scheduler = start(case.topology, plan, options, serving)
+        return "unrun-victim" if _preempts_a_scheduled_request(scheduler, workload) else None
     if finding.checker == "reuse" and states and len(sizes) > 1:
         has_spans = any(group.span for group in plan.groups)
         is_split = options.checkpoint_blocks or has_spans or max(sizes) > states[0]
