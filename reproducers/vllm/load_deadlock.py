@@ -49,8 +49,8 @@ def main() -> int:
     scheduler = AsyncScheduler(config, caches, StructuredOutputManager(config), block_size=4)
     loading: set[str] = set()
     scheduler.connector.get_num_new_matched_tokens = lambda *_: (32, True)
-    scheduler.connector.update_state_after_alloc = lambda request, _, tokens: (
-        tokens and loading.add(request.request_id)
+    scheduler.connector.update_state_after_alloc = lambda request, _, tokens: loading.update(
+        [request.request_id] if tokens else []
     )
     for name in "rst":
         scheduler.add_request(Request(name, [1] * 40, SamplingParams(max_tokens=1), None))
