@@ -2,9 +2,11 @@
 
 import time
 from functools import partial
+from pathlib import Path
 
 import click
 
+from multikv_cli.reporting import STRICT, finish, report_files
 from multikv_conformance.reports.terminal import golden_report
 from multikv_conformance.runner.auditing import judge_file
 from multikv_conformance.verdict.finding import Notes
@@ -14,7 +16,9 @@ from multikv_contract import BadInput
 
 @click.command()
 @click.argument("paths", metavar="TRACE...", nargs=-1, required=True)
-def audit(paths: tuple[str, ...]) -> None:
+@STRICT
+@report_files
+def audit(paths: tuple[str, ...], strict: bool, **files: Path | None) -> None:
     """Judge traces that an engine has logged. A TRACE of - is stdin.
 
     Each is judged up to its first failure, and must have a step.
@@ -24,9 +28,8 @@ def audit(paths: tuple[str, ...]) -> None:
         name = "stdin" if path == "-" else path
         result = Result(name, (), name, "allocate", "trace").of(partial(_judge, path, name))
         results.append(result.replayed_by(path, "audit") if result.finding else result)
-    run = Run(results, {}, [], time.perf_counter() - started)
-    click.echo(golden_report(run))
-    raise SystemExit(0 if run.passed and not run.totals["skipped"] else 1)
+    run = Run(results, {}, [], time.perf_counter() - started, strict=strict)
+    finish(run, golden_report(run), files)
 
 
 def _judge(path: str, name: str) -> Notes:

@@ -11,11 +11,8 @@ from rich.progress import MofNCompleteColumn, Progress, TimeElapsedColumn
 
 from multikv_cli.inputs import FILE
 from multikv_cli.model import ModelFile
+from multikv_cli.reporting import STRICT, finish, report_files
 from multikv_conformance.backends.loading import with_every_path
-from multikv_conformance.files import write_atomically
-from multikv_conformance.reports.junit import junit as junit_xml
-from multikv_conformance.reports.markdown import markdown as markdown_text
-from multikv_conformance.reports.pages import suite_page
 from multikv_conformance.reports.terminal import suite_report
 from multikv_conformance.runner.planned import Judge
 from multikv_conformance.suite.known import read_known_failures
@@ -46,6 +43,7 @@ def _shard(_context: click.Context, _option: click.Parameter, value: str) -> tup
 )
 @click.option("--seed", type=click.IntRange(0, 2**32), default=0, help="Of the generated cases.")
 @click.option("--thorough", is_flag=True, help="Every scenario under every packing.")
+@STRICT
 @click.option("--known", type=FILE, help="A file of known failures.")
 @click.option("-n", "--workers", type=click.IntRange(0, 1024), help="[default: by cores and work]")
 @click.option("--remote", multiple=True, metavar="SPEC", help="A pytest-xdist worker, as in --tx.")
@@ -54,9 +52,7 @@ def _shard(_context: click.Context, _option: click.Parameter, value: str) -> tup
     "--failures", type=FILE, default="failures", show_default=True, help="Folder for reproducers."
 )
 @click.option("--traces", type=FILE, help="Folder in which to keep each check's traces.")
-@click.option("--junit", type=FILE, help="Write JUnit XML.")
-@click.option("--markdown", type=FILE, help="Write Markdown, for a pull request.")
-@click.option("--html", type=FILE, help="Write a self-contained page.")
+@report_files
 def check(
     backends: tuple[str, ...],
     command: str | None,
@@ -66,15 +62,14 @@ def check(
     cases: tuple[str, ...],
     seed: int,
     thorough: bool,
+    strict: bool,
     known: Path | None,
     workers: int | None,
     remote: tuple[str, ...],
     shard: tuple[int, int],
     failures: Path,
     traces: Path | None,
-    junit: Path | None,
-    markdown: Path | None,
-    html: Path | None,
+    **files: Path | None,
 ) -> None:
     """Run the conformance suite on a backend."""
     if backends and command is not None:
@@ -86,9 +81,7 @@ def check(
         selected += [("--backend", name) for name in names]
         notes += [f"skipped {reason}" for reason in left_out]
     listed = read_known_failures(known) if known else {}
-    settings = Settings(
-        tuple(selected), levels or LEVELS, judge, seed, thorough, cases, shard, listed
-    )
+    settings = Settings(tuple(selected), levels, judge, seed, thorough, cases, shard, listed)
     if traces is not None:
         settings = replace(settings, traces=str(traces.absolute()))
     if own:
@@ -105,11 +98,7 @@ def check(
             failures=failures,
             progress=lambda done, total: bar.update(task, completed=done, total=total),
         )
-    run = replace(run, notes=[*notes, *run.notes])
+    run = replace(run, notes=[*notes, *run.notes], strict=strict)
     if own:
         run = own.annotate(run)
-    click.echo(suite_report(run))
-    for path, report in ((junit, junit_xml), (markdown, markdown_text), (html, suite_page)):
-        if path is not None:
-            write_atomically(path, report(run))
-    raise SystemExit(0 if run.passed else 1)
+    finish(run, suite_report(run), files)

@@ -2,11 +2,13 @@
 
 from collections import Counter
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 
 import click
 
 from multikv_cli.inputs import FILE
+from multikv_cli.reporting import STRICT, finish, report_files
 from multikv_conformance.backends.loading import load_candidate
 from multikv_conformance.golden.run import check_files
 from multikv_conformance.golden.update import update as update_files
@@ -23,15 +25,22 @@ def golden() -> None:
 @click.argument("paths", nargs=-1, required=True, type=FILE)
 @click.option("--backend", help="[default: optimized]")
 @click.option("--exec", "command", metavar="COMMAND", help="An engine that speaks the protocol.")
-def check(paths: tuple[Path, ...], backend: str | None, command: str | None) -> None:
+@STRICT
+@report_files
+def check(
+    paths: tuple[Path, ...],
+    backend: str | None,
+    command: str | None,
+    strict: bool,
+    **files: Path | None,
+) -> None:
     """Compare a backend's answers with those in golden files, or in folders of them."""
     if backend is not None and command is not None:
         raise click.UsageError("Give --backend or --exec, not both.")
     arguments = ("--backend", backend or "optimized") if command is None else ("--exec", command)
     with closing(load_candidate(arguments)) as candidate:
-        run = check_files(paths, candidate)
-    click.echo(golden_report(run))
-    raise SystemExit(0 if run.passed else 1)
+        run = replace(check_files(paths, candidate), strict=strict)
+    finish(run, golden_report(run), files)
 
 
 @golden.command()

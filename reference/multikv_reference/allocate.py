@@ -24,7 +24,7 @@ from multikv_contract import (
     require,
 )
 from multikv_reference.blocks import Key, Pool
-from multikv_reference.sizes import ceil_div
+from multikv_reference.sizes import ceil_div, pool_of, pool_sizes
 from multikv_reference.tables import (
     Column,
     block_table,
@@ -50,10 +50,8 @@ class ListAllocator:
     def __init__(self, plan: Plan, options: Options) -> None:
         self._groups, self._options = plan.groups, options
         self._requests: dict[str, Request] = {}
-        if plan.num_blocks is None:
-            self.pools = [Pool(group.num_blocks or 0) for group in plan.groups]
-        else:
-            self.pools = [Pool(plan.num_blocks)]
+        self.pools = [Pool(size) for size in pool_sizes(plan)]
+        self._homes = [pool_of(plan, group) for group in range(len(plan.groups))]
 
     def admit(self, request: str, prompt: Sequence[int]) -> int:
         self._check_new(request)
@@ -213,7 +211,7 @@ class ListAllocator:
         return group, prefix
 
     def _pool(self, group: int) -> Pool:
-        return self.pools[group if len(self.pools) > 1 else 0]
+        return self.pools[self._homes[group]]
 
     @contextmanager
     def _all_or_nothing(self) -> Iterator[None]:

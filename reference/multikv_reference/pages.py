@@ -58,10 +58,11 @@ def save(view: Tensor, dtype: Dtype, numbers: Tensor) -> None:
 def check_no_overlap(plan: Plan) -> None:
     """Two pages may share bytes only as the same block of different groups in one pool."""
     spans = []
+    sharing = {number for number, group in enumerate(plan.groups) if group.num_blocks is None}
     for number, group in enumerate(plan.groups):
         for name in group.caches:
             page = plan.pages[name]
-            for block in range(plan.num_blocks or group.num_blocks or 0):
+            for block in range(group.num_blocks or plan.num_blocks or 0):
                 start = page.offset + block * page.stride
                 spans.append((start, start + page.bytes, block, number, name))
                 if len(spans) > MOST_PAGES:
@@ -70,7 +71,7 @@ def check_no_overlap(plan: Plan) -> None:
     for start, end, block, number, name in sorted(spans):
         still_open = [other for other in still_open if other[0] > start]
         for _, its_block, its_group, other in still_open:
-            if its_block != block or its_group == number or plan.num_blocks is None:
+            if its_block != block or its_group == number or not {number, its_group} <= sharing:
                 raise IncompatiblePages(
                     f"block {block} of {name!r} overlaps block {its_block} of {other!r}"
                 )

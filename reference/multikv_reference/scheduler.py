@@ -19,6 +19,7 @@ from multikv_contract import (
     trace,
 )
 from multikv_reference import tracing
+from multikv_reference.sizes import pool_of
 
 _PADDED_TO = 4  # a step's tokens, as for a captured graph
 _FIRST_KEY = 2**30  # above any real token
@@ -102,8 +103,8 @@ class ListScheduler:
         if tick.reset and not self._serving.transfers:
             self._reset()
         self._stepped = self._admit() and self._step(tick.accept or (0,))
-        firsts = range(len(self.header.pools))  # pool p is that of group p
-        free = [self._allocator.num_free_blocks(GroupId(group)) for group in firsts]
+        groups = {pool_of(self._plan, g): GroupId(g) for g in range(len(self._plan.groups))}
+        free = [self._allocator.num_free_blocks(groups[pool]) for pool in sorted(groups)]
         lines, self._trace = [*self._trace, trace.Free(tuple(free))], []
         return lines
 
@@ -288,7 +289,7 @@ class ListScheduler:
         self._trace += tracing.changed_tables(self._tables, during)
         self._trace += tracing.copies(plan, step)
         for group, block in tracing.fresh_blocks(plan, self._tables, during, step):
-            self._trace.append(trace.Zero((block,), tracing.pool_of(plan, group)))
+            self._trace.append(trace.Zero((block,), pool_of(plan, group)))
         self._tables |= during
         traced = tuple(tracing.traced_chunks(plan, chunks, step, [s.lookahead for _, s in batch]))
         is_padded = sum(len(chunk.tokens) for chunk in traced) % _PADDED_TO > 0

@@ -12,6 +12,7 @@ from multikv_contract import (
     LatentCache,
     Options,
     PagedCache,
+    Plan,
     StateCache,
     StateTensor,
 )
@@ -132,3 +133,17 @@ def blocks_per_request(keep: GroupKeep, span: int | None, block: int, options: O
 def blocks_needed(cache: Cache, options: Options) -> int:
     """Blocks per request of any group that keeps what this cache keeps."""
     return blocks_per_request(*retention(cache), cache.block_tokens, options)
+
+
+def pool_sizes(plan: Plan) -> list[int]:
+    """The blocks of the shared pool, if there is one, and then of each group's own."""
+    sizes = [plan.num_blocks, *(group.num_blocks for group in plan.groups)]
+    return [size for size in sizes if size is not None]
+
+
+def pool_of(plan: Plan, group: int) -> int:
+    """Which of those pools a group draws from."""
+    if plan.groups[group].num_blocks is None:
+        return 0
+    earlier = [plan.num_blocks, *(other.num_blocks for other in plan.groups[:group])]
+    return sum(size is not None for size in earlier)

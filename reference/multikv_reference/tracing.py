@@ -3,17 +3,13 @@
 from collections.abc import Iterator, Sequence
 
 from multikv_contract import Chunk, Options, Plan, Step, trace
+from multikv_reference.sizes import pool_of, pool_sizes
 
 Tables = dict[str, list[list[int]]]  # request, group, column
 
 
 def pools(plan: Plan) -> tuple[trace.Pool, ...]:
-    sizes = [plan.num_blocks] if plan.num_blocks else [g.num_blocks or 1 for g in plan.groups]
-    return tuple(trace.Pool(size, reserved=(0,)) for size in sizes)
-
-
-def pool_of(plan: Plan, group: int) -> int:
-    return 0 if plan.num_blocks else group
+    return tuple(trace.Pool(size, reserved=(0,)) for size in pool_sizes(plan))
 
 
 def groups(plan: Plan, options: Options) -> tuple[trace.Group, ...]:

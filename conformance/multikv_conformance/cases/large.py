@@ -6,7 +6,7 @@ last tile partly filled; some are whole vectors, to reach the fast paths.
 
 from multikv_conformance.cases.scenarios import Scenario
 from multikv_conformance.cases.script import Script, text
-from multikv_conformance.cases.topologies import kv, latent, published
+from multikv_conformance.cases.topologies import AWKWARD, kv, latent, published
 from multikv_contract import Admit, Batch, Cache, Fork, Free, Rollback, StateCache, StateTensor
 
 
@@ -143,3 +143,5 @@ LARGE = {
     "long-prefix": Scenario(long_prefix, {"max_len": 600, "prefix_caching": True}),
     "crowd": Scenario(crowd, {"max_len": 4}, requests=70),
 }
+# Each topology and the scenario on which its operations get random numbers.
+ARITHMETIC = ((AWKWARD, "short"), (BROAD, "short"), (WIDE, "long-chunks"), (LONG, "long-context"))

@@ -7,6 +7,7 @@ from typing import Any
 from multikv_conformance.verdict.finding import Path
 from multikv_contract import Admit, Batch, Event, Outcome, Plan
 from multikv_reference.allocate import ListAllocator
+from multikv_reference.sizes import pool_of
 from multikv_reference.tables import lengths_kept
 
 
@@ -54,7 +55,7 @@ def _slot(
 
 def _hit(plan: Plan, model: ListAllocator, prefix: tuple[int, ...]) -> Iterator[str]:
     for number, group in enumerate(plan.groups):
-        pool = model.pools[number % len(model.pools)]
+        pool = model.pools[pool_of(plan, number)]
         if len(prefix) % group.block_tokens:
             yield f"{len(prefix)} tokens end inside a block of group {number}."
         elif not all(pool.find((number, prefix[:n])) for n in lengths_kept(group, len(prefix))):

@@ -1,6 +1,5 @@
 """A case on a candidate: the plan that it runs on, and what becomes of an exception."""
 
-import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
@@ -8,16 +7,15 @@ from functools import cached_property
 from typing import Literal
 
 from multikv_conformance.backends.candidate import REFERENCE, Candidate
-from multikv_conformance.backends.protocol.failure import ProtocolError
 from multikv_conformance.cases.corners import is_corner
 from multikv_conformance.judges.invariants import check_plan
 from multikv_conformance.judges.overlap import first_overlap
 from multikv_conformance.measures import plan_or_refusal
-from multikv_conformance.verdict.finding import Finding, Mismatch, Notes
+from multikv_conformance.runner.crash import crash_finding
+from multikv_conformance.verdict.finding import Mismatch, Notes
 from multikv_contract import (
     Case,
     Level,
-    MultikvError,
     Plan,
     PlanRefused,
     Unsupported,
@@ -25,7 +23,6 @@ from multikv_contract import (
 from multikv_reference.sizes import page_bytes
 
 Judge = Literal["exact", "invariants"]
-_FRAMES = 4
 
 
 def prescribes_overlap(case: Case) -> bool:
@@ -59,8 +56,10 @@ class Planned:
             yield
         except Unsupported:
             raise
-        except Exception as error:
-            failure = error if isinstance(error, Mismatch) else Mismatch(_crash(level, error))
+        except (Exception, SystemExit) as error:
+            failure = (
+                error if isinstance(error, Mismatch) else Mismatch(crash_finding(level, error))
+            )
             failure.case = failure.case or self.case
             if known := self.candidate.known_failure(failure.case, failure.finding):
                 raise Unsupported(known) from error
@@ -102,24 +101,3 @@ class Planned:
             overlap = self.judge != "exact" or not prescribes_overlap(self.case)
             check_plan(self.case.topology, self.case.options, plan, overlap=overlap)
         return plan
-
-
-def _crash(level: Level, error: Exception) -> Finding:
-    if isinstance(error, ProtocolError):
-        return Finding(level, error.subject, error.difference, error.rule, error.log)
-    rule = "A backend answers valid input, or says that it is unsupported."
-    if isinstance(error, MultikvError):
-        first, *rest = str(error).splitlines() or [""]
-        return Finding(level, "error", f"{error.code}: {first}", rule, tuple(rest))
-    frames = traceback.extract_tb(error.__traceback__)[: -_FRAMES - 1 : -1]
-    places = [f"called by {frame.name}, {frame.filename}:{frame.lineno}" for frame in frames]
-    places[0] = places[0].replace("called by", "raised in", 1)
-    words = f"{type(error).__name__}: {str(error) or frames[0].line}"
-    return Finding(
-        level,
-        "error",
-        words,
-        rule,
-        (*places, *getattr(error, "__notes__", ())),
-        "progress" * (level == "allocate"),
-    )

@@ -9,7 +9,7 @@ from itertools import product
 from typing import TYPE_CHECKING
 
 from multikv_conformance.backends.candidate import Candidate
-from multikv_conformance.cases.large import BROAD, LONG, WIDE
+from multikv_conformance.cases.large import ARITHMETIC
 from multikv_conformance.cases.overlaps import MEMORY_BYTES, near_overlaps
 from multikv_conformance.cases.topologies import AWKWARD
 from multikv_conformance.cases.workloads import TIERED
@@ -38,14 +38,13 @@ _GENERATED: dict[Level, tuple[int, int, int]] = {
 }
 # By whether a backend schedules: rounds, generated checks in each, and workloads in each check.
 _WORKLOADS = {False: (1, 2, 4), True: (3, 10, 60)}
-_ARITHMETIC = ((AWKWARD, "short"), (BROAD, "short"), (WIDE, "long-chunks"), (LONG, "long-context"))
 _OVERLAPS = 600
 
 
 def catalogue(candidate: Candidate, settings: Settings) -> list[Check]:
     """Level by level, the small miniatures first. A level that is not implemented is one skip."""
     checks: list[Check] = []
-    for level in (level for level in LEVELS if level in settings.levels):
+    for level in (level for level in LEVELS if level in (settings.levels or LEVELS)):
         if level not in candidate.levels:
             checks.append(Check(candidate, "all", level, "all", partial(_not_implemented, level)))
         elif candidate.slow and level in ("plan", "index"):  # no kernel runs there
@@ -152,7 +151,7 @@ def _arithmetic(candidate: Candidate) -> Iterator[Check]:
             stepped, narrows = (each for _, each in steps(trial)), not candidate.is_engine
             check_arithmetic(candidate.backend, trial.case, trial.plan, stepped, narrows=narrows)
 
-    for topology, scenario in _ARITHMETIC:
+    for topology, scenario in ARITHMETIC:
         yield Check(
             candidate, topology.name, "store", "arithmetic", partial(run, topology, scenario)
         )

@@ -4,7 +4,7 @@ import json
 import os
 import shlex
 import time
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
@@ -14,12 +14,13 @@ import pytest
 
 from multikv_conformance.backends.protocol.failure import ProtocolError
 from multikv_conformance.interrupts import end_at_exit, held_interrupts
-from multikv_conformance.runner.check import Check, saved
+from multikv_conformance.runner.check import Check
+from multikv_conformance.suite.reproducers import with_reproducers
 from multikv_conformance.suite.scratch import scratch_folder
 from multikv_conformance.suite.settings import Settings
 from multikv_conformance.suite.worker import Worker, is_workload
 from multikv_conformance.verdict.finding import Finding
-from multikv_conformance.verdict.results import Result, Run, versions, without_cascades
+from multikv_conformance.verdict.results import Result, Run, Scope, versions, without_cascades
 from multikv_contract.formats import from_json, to_json
 
 Progress = Callable[[int, int], None]
@@ -85,25 +86,25 @@ def run_suite(
     """Runs the checks on `workers` processes; 0 is this one. Reproducers go under `failures`."""
     started = time.perf_counter()
     try:
-        results = _results(settings, workers, remote, progress)
+        results, scopes = _results(settings, workers, remote, progress)
     except ProtocolError as error:
-        results = [_broken_engine(settings, error)]
-    results = list(_with_reproducers(results, settings, failures))
+        results, scopes = [_broken_engine(settings, error)], []
+    results = list(with_reproducers(results, settings, failures))
     facts = versions() | {"seed": str(settings.seed), "judge": settings.judge}
-    return Run(results, facts, [], time.perf_counter() - started)
+    return Run(results, facts, [], time.perf_counter() - started, scopes)
 
 
 def _results(
     settings: Settings, workers: int | None, remote: Sequence[str], progress: Progress
-) -> list[Result]:
+) -> tuple[list[Result], list[Scope]]:
     with closing(Worker(settings)) as lister:
-        checks = lister.checks()
+        checks, scopes = lister.checks(), lister.scopes()
     gatherer = _Gatherer(checks, progress)
     if workers is None:
         workers = 0 if remote else _useful_workers(checks)
     if checks:
         _run_pytest(settings, workers, remote, gatherer)
-    return without_cascades(gatherer.results())
+    return without_cascades(gatherer.results()), scopes
 
 
 def _broken_engine(settings: Settings, error: ProtocolError) -> Result:
@@ -145,22 +146,3 @@ def _run_pytest(
         status = pytest.main(arguments, plugins=[gatherer, _Starter()])
     if status == pytest.ExitCode.INTERRUPTED:
         raise KeyboardInterrupt
-
-
-def _with_reproducers(results: list[Result], settings: Settings, folder: Path) -> Iterator[Result]:
-    """Saves each backend's first failure as a golden file."""
-    reported: list[str] = []
-    for result in results:
-        if result.status == "failed" and not result.again and result.backend not in reported:
-            reported.append(result.backend)
-            if result.reproducer is None:
-                options = ["--case", result.case, "--seed", str(settings.seed)]
-                options += ["--thorough"] if settings.thorough else []
-                options += ["--judge", settings.judge] if settings.judge != "exact" else []
-                result = replace(
-                    result, again=shlex.join(["multikv", "check", *result.arguments, *options])
-                )
-            else:
-                suffix = f"-{len(reported)}" if len(reported) > 1 else ""
-                result = saved(result, folder / f"{result.row}-{result.level}{suffix}.json")
-        yield result

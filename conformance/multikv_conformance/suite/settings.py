@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from multikv_conformance.runner.planned import Judge
-from multikv_contract import LEVELS, Level
+from multikv_contract import Level
 
 
 @dataclass(frozen=True)
@@ -15,7 +15,7 @@ class Settings:
     """
 
     backends: tuple[tuple[str, str], ...]
-    levels: tuple[Level, ...] = LEVELS
+    levels: tuple[Level, ...] = ()
     judge: Judge = "exact"
     seed: int = 0
     thorough: bool = False

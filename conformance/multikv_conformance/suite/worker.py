@@ -11,7 +11,7 @@ from multikv_conformance.files import write_atomically
 from multikv_conformance.runner.check import Check
 from multikv_conformance.suite.catalogue import catalogue
 from multikv_conformance.suite.settings import Settings
-from multikv_conformance.verdict.results import Result, blocked_by
+from multikv_conformance.verdict.results import Result, Scope, blocked_by
 from multikv_contract import LEVELS, Level
 from multikv_contract.formats import to_json
 
@@ -36,6 +36,9 @@ class Worker:
         number, shards = settings.shard
         checks = [check for checks in cases[number - 1 :: shards] for check in checks]
         return [replace(check, order=order) for order, check in enumerate(checks)]
+
+    def scopes(self) -> list[Scope]:
+        return [Scope(candidate.backend.name) for candidate in self._candidates]
 
     def run(self, check: Check) -> Result:
         candidate, blank, settings = check.candidate, check.blank, self._settings

@@ -14,6 +14,7 @@ class History:
     prompt: tuple[int, ...] = ()
     drafts: int = 0
     preempted: bool = False
+    hit: int = 0
 
     def extended(self, tokens: tuple[int, ...], drafts: int = 0) -> "History":
         tags = list(self.tags)
@@ -30,10 +31,10 @@ def record(requests: dict[str, History], event: Event, hit: int) -> None:
     """Brings `requests` up to date with an event that was not refused."""
     match event:
         case Admit(name, prompt):
-            requests[name] = History(prompt=prompt).extended(prompt[:hit])
+            requests[name] = History(prompt=prompt, hit=hit).extended(prompt[:hit])
         case Resume(name):
             tokens = requests[name].tokens
-            requests[name] = History(prompt=tokens).extended(tokens[:hit])
+            requests[name] = History(prompt=tokens, hit=hit).extended(tokens[:hit])
         case Batch(chunks):
             for chunk in chunks:
                 requests[chunk.request] = requests[chunk.request].extended(

@@ -6,6 +6,7 @@ from dataclasses import replace
 from multikv_conformance.trace.driver import Answer, Driver
 from multikv_contract import Batch, Fork, Free, Options, Plan, Preempt, Rollback, trace
 from multikv_reference import tracing
+from multikv_reference.sizes import pool_of
 
 
 class Recorder:
@@ -66,5 +67,5 @@ class Recorder:
         yield from tracing.changed_tables(before, during)
         yield from tracing.copies(plan, step)
         for group, block in self.fresh:
-            yield trace.Zero((block,), tracing.pool_of(plan, group), "discard")
+            yield trace.Zero((block,), pool_of(plan, group), "discard")
         yield trace.Step(tuple(tracing.traced_chunks(plan, batch.chunks, step, [0] * len(during))))

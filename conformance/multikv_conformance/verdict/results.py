@@ -60,6 +60,13 @@ class Result:
 
 
 @dataclass(frozen=True)
+class Scope:
+    """What a run set out to judge of one backend."""
+
+    backend: str
+
+
+@dataclass(frozen=True)
 class Run:
     """`facts` say what ran: versions, seed and judge. `notes` are warnings and paths left out."""
 
@@ -67,6 +74,8 @@ class Run:
     facts: dict[str, str]
     notes: list[str]
     seconds: float
+    scopes: list[Scope] = field(default_factory=list)
+    strict: bool = False
 
     @property
     def totals(self) -> Counter[Status]:
