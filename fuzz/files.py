@@ -10,7 +10,7 @@ from fuzz.spoil import damaged, saved, spoilt
 from multikv_cli.main import main
 from multikv_conformance.golden.shipped import FOLDER
 from multikv_conformance.suite.known import read_known_failures
-from multikv_conformance.suite.worker import matches
+from multikv_conformance.suite.selection import matches
 from multikv_contract import LEVELS, BadInput
 
 _AMOUNTS = ("--memory", "--max-len", "--step-tokens", "--draft-tokens", "--max-groups")

@@ -17,8 +17,8 @@ from typing import Any, NoReturn
 from multikv_conformance.backends.candidate import Candidate, Completed
 from multikv_conformance.runner.check import Check
 from multikv_conformance.suite.catalogue import catalogue
+from multikv_conformance.suite.selection import matches
 from multikv_conformance.suite.settings import Settings
-from multikv_conformance.suite.worker import matches
 from multikv_contract import Level, Unsupported
 from mutation.mutants import ROOT, Mutant
 from mutation.subject import Subject

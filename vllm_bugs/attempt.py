@@ -61,7 +61,7 @@ def _attempt(levels: list[str], seed: str) -> Attempt:
         _run("check", "--backend=vllm", "--level", level, "--seed", seed, "-n0", "--junit", report)
         seconds = time.perf_counter() - started
         texts = [failure.text or "" for failure in ElementTree.parse(report).iter("failure")]
-        for text in sorted(texts, key=lambda text: "\n  again: " not in text):
+        for text in (text for text in texts if "\n  again: " in text):
             failure, _, again = text.partition("\n  again: ")
             return Attempt(seconds, failure, bool(again) and _run(*shlex.split(again)[1:]) == 1)
     return Attempt(seconds)

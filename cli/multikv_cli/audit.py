@@ -7,11 +7,14 @@ from pathlib import Path
 import click
 
 from multikv_cli.reporting import STRICT, finish, report_files
-from multikv_conformance.reports.terminal import golden_report
+from multikv_conformance.reports.terminal import suite_report
 from multikv_conformance.runner.auditing import judge_file
+from multikv_conformance.verdict.behaviours import CACHING
 from multikv_conformance.verdict.finding import Notes
-from multikv_conformance.verdict.results import Result, Run
+from multikv_conformance.verdict.results import Result, Run, Scope
 from multikv_contract import BadInput
+
+_DUE = (*CACHING, "preemptions")
 
 
 @click.command()
@@ -28,8 +31,9 @@ def audit(paths: tuple[str, ...], strict: bool, **files: Path | None) -> None:
         name = "stdin" if path == "-" else path
         result = Result(name, (), name, "allocate", "trace").of(partial(_judge, path, name))
         results.append(result.replayed_by(path, "audit") if result.finding else result)
-    run = Run(results, {}, [], time.perf_counter() - started, strict=strict)
-    finish(run, golden_report(run), files)
+    scopes = [Scope(result.backend, due=_DUE) for result in results]
+    run = Run(results, {}, [], time.perf_counter() - started, scopes, strict)
+    finish(run, suite_report(run, tables=False), files)
 
 
 def _judge(path: str, name: str) -> Notes:

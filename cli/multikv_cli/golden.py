@@ -12,7 +12,7 @@ from multikv_cli.reporting import STRICT, finish, report_files
 from multikv_conformance.backends.loading import load_candidate
 from multikv_conformance.golden.run import check_files
 from multikv_conformance.golden.update import update as update_files
-from multikv_conformance.reports.terminal import golden_report
+from multikv_conformance.reports.terminal import suite_report
 from multikv_conformance.verdict.words import listed, printable
 
 
@@ -40,7 +40,7 @@ def check(
     arguments = ("--backend", backend or "optimized") if command is None else ("--exec", command)
     with closing(load_candidate(arguments)) as candidate:
         run = replace(check_files(paths, candidate), strict=strict)
-    finish(run, golden_report(run), files)
+    finish(run, suite_report(run, tables=False), files)
 
 
 @golden.command()

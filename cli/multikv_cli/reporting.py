@@ -12,6 +12,7 @@ from multikv_conformance.reports.junit import junit
 from multikv_conformance.reports.markdown import markdown
 from multikv_conformance.reports.pages import suite_page
 from multikv_conformance.verdict.results import Run
+from multikv_conformance.verdict.standing import exit_status
 
 Command = TypeVar("Command", bound=Callable[..., None])
 STRICT = click.option("--strict", is_flag=True, help="Exit with 1 if there is a gap or a warning.")
@@ -33,4 +34,4 @@ def finish(run: Run, text: str, files: Mapping[str, Path | None]) -> NoReturn:
     for name, path in files.items():
         if path is not None:
             write_atomically(path, _FORMATS[name][0](run))
-    raise SystemExit(0 if run.passed else 1)
+    raise SystemExit(exit_status(run))

@@ -30,20 +30,24 @@ class Offer:
 class PoolShape:
     """One pool: the groups that draw from it, and the blocks that one request needs of it."""
 
-    groups: range
+    groups: tuple[int, ...]
     block_bytes: int
     num_blocks: int
     need: int
 
 
 def pools_of(plan: Plan) -> list[PoolShape]:
-    if plan.num_blocks is not None:
-        need = sum(group.blocks_per_request for group in plan.groups)
-        return [PoolShape(range(len(plan.groups)), plan.block_bytes or 0, plan.num_blocks, need)]
-    return [
-        PoolShape(range(n, n + 1), g.block_bytes or 0, g.num_blocks or 0, g.blocks_per_request)
+    """The shared pool, if there is one, and then each group's own."""
+    own = [
+        PoolShape((n,), g.block_bytes or 0, g.num_blocks, g.blocks_per_request)
         for n, g in enumerate(plan.groups)
+        if g.num_blocks is not None
     ]
+    if plan.num_blocks is None:
+        return own
+    sharing = tuple(n for n, group in enumerate(plan.groups) if group.num_blocks is None)
+    need = sum(plan.groups[number].blocks_per_request for number in sharing)
+    return [PoolShape(sharing, plan.block_bytes or 0, plan.num_blocks, need), *own]
 
 
 def requests_that_fit(plan: Plan) -> int:

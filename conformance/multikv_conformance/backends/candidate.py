@@ -1,10 +1,11 @@
 """A candidate: the backend under judgement, and what it claims to do."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, cast, get_args
 
+from multikv_conformance.declared import LIMITS, OPTIONAL_COUNTS, OWN_CHOICES, within
 from multikv_conformance.measures import Offer
-from multikv_conformance.verdict.finding import Finding
+from multikv_conformance.verdict.finding import Finding, Inapplicable
 from multikv_contract import (
     LEVELS,
     Ability,
@@ -16,6 +17,7 @@ from multikv_contract import (
     Level,
     Options,
     Plan,
+    Policy,
     Serving,
     Store,
     Topology,
@@ -35,6 +37,29 @@ METHODS: dict[Level, str] = {
     "allocate": "allocator",
     "store": "store",
 }
+WORDS: dict[str, tuple[str, ...]] = {
+    "levels": LEVELS,
+    "policies": get_args(Policy),
+    "layouts": get_args(Layout),
+    "limits": tuple(LIMITS),
+    "abilities": get_args(Ability),
+}
+_UNDECLARED = {
+    "policies": ("published", "vllm", "optimal"),
+    "layouts": get_args(Layout),
+    "abilities": (),
+}
+
+
+class _Counted:
+    """An index, with the reference's values for the counts that it does not have."""
+
+    def __init__(self, index: Index, reference: Index, absent: list[str]) -> None:
+        self._index = index
+        vars(self).update({count: getattr(reference, count) for count in absent})
+
+    def __getattr__(self, name: str) -> object:
+        return getattr(self._index, name)
 
 
 class Completed:
@@ -43,8 +68,11 @@ class Completed:
     def __init__(self, part: Any, name: str) -> None:
         self.part, self._name = part, name
         has = [level for level, method in METHODS.items() if hasattr(part, method)]
+        has += ["forward"] if has else []
         has += ["allocate"] if hasattr(part, "scheduler") else []
-        self.levels: tuple[Level, ...] = tuple(getattr(part, "levels", (*has, "forward")))
+        self.levels: tuple[Level, ...] = tuple(getattr(part, "levels", has))
+        limits = getattr(part, "limits", ())
+        self.limits = tuple(map(str, limits)) if isinstance(limits, tuple | list | set) else ()
 
     @property
     def name(self) -> str:
@@ -67,26 +95,40 @@ class Completed:
         return Offer(getattr(self.part, "abilities", ()), getattr(self.part, "settings", {}))
 
     def plan(self, topology: Topology, options: Options) -> Plan:
-        return self._source("plan").plan(topology, options)
+        try:
+            return self._source("plan").plan(topology, options)
+        except Unsupported as skip:
+            if self._source("plan") is REFERENCE:
+                raise Inapplicable(*skip.args) from None
+            raise
 
     def index(self, topology: Topology, plan: Plan) -> Index:
-        return self._source("index").index(topology, plan)
+        index = self._source("index").index(topology, plan)
+        if absent := [count for count in OPTIONAL_COUNTS if f"no_{count}" in self.limits]:
+            return cast(Index, _Counted(index, REFERENCE.index(topology, plan), absent))
+        return index
 
     def allocator(self, plan: Plan, options: Options) -> Allocator:
-        return (REFERENCE if self.schedules else self._source("allocate")).allocator(plan, options)
+        source = REFERENCE if self.schedules else self._source("allocate")
+        return source.allocator(plan, self._inside_limits(options))
 
     def scheduler(
         self, topology: Topology, plan: Plan, options: Options, serving: Serving
     ) -> trace.Scheduler:
         if self.schedules:
+            options = self._inside_limits(options)
             return cast(trace.Scheduler, self.part.scheduler(topology, plan, options, serving))
         allocator = self.allocator(plan, options)
         if hasattr(allocator, "next_pass"):
-            raise Unsupported("the allocator stands behind a scheduler that multikv cannot reach")
+            raise Inapplicable("the allocator stands behind a scheduler that multikv cannot reach")
         return ListScheduler(allocator, plan, options, serving)
 
     def store(self, topology: Topology, plan: Plan, index: Index, memory: "Tensor") -> Store:
         return self._source("store").store(topology, plan, index, memory)
+
+    def _inside_limits(self, options: Options) -> Options:
+        caches = options.prefix_caching and "no_prefix_caching" not in self.limits
+        return replace(options, prefix_caching=caches)
 
     def _source(self, level: Level) -> Backend:
         source: Backend = self.part if level in self.levels else REFERENCE
@@ -97,12 +139,17 @@ class Completed:
 class Candidate:
     """`arguments` select it on the command line. A `slow` one gets a small share of the suite.
 
-    A backend may declare `levels`, `policies`, `layouts`, and `block_ids = "own"`.
+    A backend may declare `levels`, `policies`, `layouts`, `limits`, and `block_ids = "own"`.
     """
 
     backend: Completed
     arguments: tuple[str, str]
     slow: bool = False
+    label: str = ""
+
+    @property
+    def name(self) -> str:
+        return self.label or self.backend.name
 
     @property
     def levels(self) -> list[Level]:
@@ -110,11 +157,22 @@ class Candidate:
 
     @property
     def policies(self) -> tuple[str, ...]:
-        return self._declared("policies", ("published", "vllm", "optimal"))
+        return tuple(w for w in self._words("policies") if w in WORDS["policies"])
 
     @property
     def layouts(self) -> tuple[str, ...]:
-        return self._declared("layouts", get_args(Layout))
+        return tuple(w for w in self._words("layouts") if w in WORDS["layouts"])
+
+    @property
+    def limits(self) -> tuple[str, ...]:
+        return tuple(limit for limit in LIMITS if limit in self.backend.limits)
+
+    @property
+    def unknown_words(self) -> list[tuple[str, str]]:
+        """Each declaration, and a word in it that means nothing to this release."""
+        return [
+            (what, w) for what, known in WORDS.items() for w in self._words(what) if w not in known
+        ]
 
     @property
     def is_engine(self) -> bool:
@@ -123,15 +181,37 @@ class Candidate:
 
     @property
     def own_block_ids(self) -> bool:
-        return getattr(self.backend.part, "block_ids", None) == "own"
+        is_own = getattr(self.backend.part, "block_ids", None) == "own"
+        return is_own or not OWN_CHOICES.isdisjoint(self.limits)
+
+    @property
+    def serves_models(self) -> bool:
+        """Whether a model would run on more of it than its plan."""
+        parts = {"index", "store"} | ({"allocate"} if not self.backend.schedules else set())
+        return not parts.isdisjoint(self.levels) or getattr(self.backend.part, "runs_models", False)
+
+    @property
+    def implies_forward(self) -> bool:
+        """Whether it has that level only because multikv's models can run over its parts."""
+        part = self.backend.part
+        return not getattr(part, "runs_models", hasattr(part, "levels"))
 
     @property
     def stopped(self) -> bool:
         """Whether its process has ended, so that every further check is a skip."""
         return bool(getattr(self.backend.part, "stopped", False))
 
-    def require(self, options: Options) -> None:
-        """A backend is asked only about the policies and layouts that it declares."""
+    def takes(self, case: Case) -> bool:
+        try:
+            self.require(case.topology, case.options)
+        except Unsupported:
+            return False
+        return True
+
+    def require(self, topology: Topology, options: Options) -> None:
+        """A backend is asked only about what it declares."""
+        if within(topology, self.limits) != topology:
+            raise Unsupported("the topology lies outside the backend's limits")
         if options.policy not in self.policies:
             raise Unsupported(f"the backend does not have the policy {options.policy}")
         if options.layout not in self.layouts:
@@ -147,8 +227,10 @@ class Candidate:
         if hasattr(self.backend.part, "close"):
             self.backend.part.close()
 
-    def _declared(self, what: str, default: tuple[str, ...]) -> tuple[str, ...]:
-        return tuple(getattr(self.backend.part, what, default))
+    def _words(self, what: str) -> tuple[str, ...]:
+        if what in ("levels", "limits"):
+            return tuple(getattr(self.backend, what))
+        return tuple(getattr(self.backend.part, what, _UNDECLARED[what]))
 
 
 THE_REFERENCE = Candidate(Completed(REFERENCE, "reference"), ("--backend", "reference"))

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from multikv_conformance.cases.script import Script
+from multikv_conformance.verdict.finding import Inapplicable
 from multikv_contract import (
     Abort,
     Admit,
@@ -16,7 +17,6 @@ from multikv_contract import (
     Serving,
     Submit,
     Tick,
-    Unsupported,
     Workload,
 )
 
@@ -80,6 +80,6 @@ def described_workload(case: Case, plan: Plan) -> Workload:
             said.tokens = max(history.without(history.drafts).tokens, said.tokens, key=len)
     longest = case.options.max_len
     if longest < 2 or not any(isinstance(action, _Said) for action in actions):
-        raise Unsupported("the events start no request that has room for a sampled token")
+        raise Inapplicable("the events start no request that has room for a sampled token")
     played = (each.submit(longest) if isinstance(each, _Said) else each for each in actions)
     return Workload(serving=Serving(max_requests=len(actions)), actions=tuple(played))

@@ -7,6 +7,7 @@ from typing import Any, cast
 
 from multikv_conformance.cases.buckets import bucketed_caches, tight_caches
 from multikv_conformance.cases.topologies import latent, published, state
+from multikv_conformance.declared import within
 from multikv_conformance.measures import memory_for, pools_of, without_memory_limit
 from multikv_contract import (
     Cache,
@@ -137,7 +138,12 @@ def served_topology(random: Random, keeps: Sequence[str]) -> Topology:
 
 
 def generated_case(
-    random: Random, policies: Sequence[str], layouts: Sequence[str], *, runs: bool
+    random: Random,
+    policies: Sequence[str],
+    layouts: Sequence[str],
+    limits: Sequence[str] = (),
+    *,
+    runs: bool,
 ) -> Case:
     """A case that `runs` is small, and its pool holds one to three requests."""
     weights = [1 if runs else _RULES.get(name, 1) for name in policies]
@@ -149,7 +155,7 @@ def generated_case(
         caches = _layered_caches(random, most_caches, _DTYPES if runs else _DTYPES + _INTEGERS)
     else:
         caches = bucketed_caches(random, few=policy == "optimal" and random.random() < 0.8)
-    topology = _topology(random, caches)
+    topology = within(_topology(random, caches), limits)
     options = Options(
         policy=policy,
         layout=_one_of(random, *layouts, layouts[0]),

@@ -11,6 +11,7 @@ from dataclasses import MISSING, fields, replace
 from itertools import islice, pairwise
 from typing import Any, TypeVar
 
+from multikv_conformance.declared import part_of
 from multikv_conformance.measures import memory_for, pools_of, without_memory_limit
 from multikv_conformance.verdict.finding import Finding, Mismatch
 from multikv_contract import Admit, BadInput, Batch, Case, Event, Level, MultikvError, Submit
@@ -18,7 +19,7 @@ from multikv_reference.plan import plan as plan_of
 
 T = TypeVar("T")
 FailureOf = Callable[[Case, Level], Mismatch | None]
-SECONDS = 15.0
+SECONDS = 60.0
 FEW_CACHES, FEW_EVENTS = 6, 10
 
 
@@ -166,14 +167,7 @@ def _published(case: Case) -> Iterator[Case]:
 def _fewer_caches(case: Case) -> Iterator[Case]:
     old = case.topology
     for caches in filter(None, _without_some(old.caches)):
-        names = {cache.name for cache in caches}
-        groups = (tuple(name for name in group if name in names) for group in old.groups or ())
-        topology = replace(
-            old,
-            caches=caches,
-            groups=tuple(filter(None, groups)) or None,
-            borrows={name: owner for name, owner in old.borrows.items() if owner in names},
-        )
+        topology = part_of(old, frozenset(caches).__contains__)
         smaller = replace(case, topology=topology)
         try:
             before = pools_of(plan_of(old, case.options))[0]

@@ -1,4 +1,4 @@
-"""Faults that engines have shipped, each rebuilt as a small change to a correct backend.
+"""Faults, most of them reported in engines, each made as a small change to a correct backend.
 
 The judges see only a backend, and never import this package.
 """

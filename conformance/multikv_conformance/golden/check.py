@@ -58,10 +58,17 @@ def _check_miniature(case: Case) -> None:
         if cache.name not in given:
             raise BadInput(f"lacks {cache.name!r}, which the miniature needs", "topology.caches")
         for path, needed, got in differences(_as_modelled(cache), given[cache.name]):
+            if path == ("block_tokens",) and isinstance(got, int) and got > cache.block_tokens:
+                continue
             cause = (
                 f"{field_name(path)} of {cache.name!r} is {got}, and the miniature's is {needed}"
             )
             raise BadInput(cause, "topology.caches")
+    for name, owner in MINIATURES[case.miniature].topology.borrows.items():
+        if case.topology.borrows.get(name) != owner:
+            raise BadInput(
+                f"must lead {name!r} to {owner!r}, as in the miniature", "topology.borrows"
+            )
     highest = max(chain(*event_tokens(case.events)), default=0)
     if highest >= VOCABULARY:
         cause = f"hold the token {highest}, and a miniature's are below {VOCABULARY}"
@@ -69,7 +76,7 @@ def _check_miniature(case: Case) -> None:
 
 
 def _as_modelled(cache: Cache) -> dict[str, object]:
-    """The fields that a model depends on. A ring's block is what it remembers."""
+    """The fields that a model depends on. A ring's block is what it remembers, so it may grow."""
     is_ring = not isinstance(cache, StateCache) and cache.keep == "ring"
     return {
         field: value

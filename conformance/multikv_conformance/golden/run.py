@@ -9,40 +9,53 @@ from pathlib import Path
 from multikv_conformance.backends.candidate import Candidate
 from multikv_conformance.bounds import require_bounded
 from multikv_conformance.golden.check import golden_files, golden_trial, load_cases
+from multikv_conformance.runner.scope import declared_scope
 from multikv_conformance.runner.trial import Trial, levels_of
-from multikv_conformance.verdict.finding import Notes, mismatch
+from multikv_conformance.verdict.finding import Inapplicable, Notes, mismatch
 from multikv_conformance.verdict.results import Result, Run
-from multikv_contract import Case, Level
+from multikv_contract import Case, Level, Unsupported
 
 
 def check_files(paths: Iterable[Path], candidate: Candidate) -> Run:
     """Every file is read before any case runs."""
     started, results = time.perf_counter(), []
     files = {path: load_cases(path) for path in golden_files(paths)}
+    judged: dict[Level, bool] = {}  # each of its levels that has expected values
     for path, cases in files.items():
         for place, case in cases.items():
-            for result in _check(place, case, candidate):
+            by_level = _check(place, case, candidate)
+            for level, result in ((r.level, r) for r in by_level if r.level in (case.expect or ())):
+                if level in candidate.levels and not result.excused:
+                    judged[level] = judged.get(level, False) or result.status != "skipped"
+            # One result, and one more for each other reason that some of its levels were skipped.
+            for result in {result.reason: result for result in by_level}.values():
+                result = replace(result, excused=False)  # the user asked for this very case
                 results.append(result.replayed_by(str(path)) if result.finding else result)
-    return Run(results, {}, [], time.perf_counter() - started)
+    doubts = [f"none of its answers was judged at the level {n}" for n in judged if not judged[n]]
+    scope = replace(declared_scope(candidate), doubts=tuple(doubts))
+    return Run(results, {}, [], time.perf_counter() - started, [scope])
 
 
 def _check(place: str, case: Case, candidate: Candidate) -> list[Result]:
-    """One result, and one more for each other reason that some of its levels were skipped."""
+    """A result for each level, up to the first that fails. The backend may lack some, not all."""
     trial, row = golden_trial(case, candidate), f"{case.topology.name} ({place})"
-    blank = Result(" ".join(candidate.arguments[1:]), candidate.arguments, row, "plan", place)
-    results: dict[str, Result] = {}
-    for level in levels_of(case):
-        result = replace(blank, level=level).of(partial(_judge, trial, level))
-        results[result.reason] = result
-        if result.status == "failed":
+    blank, results = Result(candidate.name, candidate.arguments, row, "plan", place), []
+    levels = levels_of(case)
+    for level in [level for level in levels if level in candidate.levels] or levels[:1]:
+        results.append(replace(blank, level=level).of(partial(_judge, trial, level)))
+        if results[-1].status == "failed":
             break
-    return list(results.values())
+    return results
 
 
 def _judge(trial: Trial, level: Level) -> Notes:
     if level not in ("plan", "index") and level in trial.candidate.levels:
         with trial.judging(level):
-            require_bounded(trial.case, trial.plan, level)
+            plan = trial.plan
+            try:
+                require_bounded(trial.case, plan, level)
+            except Unsupported as skip:
+                raise Inapplicable(*skip.args) from None
             _compare_counts(trial, level)
     return trial.run(level)
 

@@ -49,4 +49,10 @@ def check_full(subject: str, answer: Answer, driver: Driver, plan: Plan) -> None
     if answer.outcome["error"] == "pool_full" and running <= fit:
         difference = f"refused with pool_full at {running} requests, though {fit} fit"
         rule = "As many requests of max_len as really fit must run."
-        raise Mismatch(Finding("allocate", subject, difference, rule))
+        held = (
+            f"{name}, at {len(history.tokens)} tokens, has the tables"
+            f" {[list(map(int, driver.allocator.block_table(name, g))) for g in driver.groups]}"
+            for name, history in driver.requests.items()
+        )
+        story = f"free blocks of each group: {answer.outcome['free']}", *held
+        raise Mismatch(Finding("allocate", subject, difference, rule, story))

@@ -10,6 +10,7 @@ from multikv_conformance.judges import leaks, reads, writes
 from multikv_conformance.judges.reuse import Reuse
 from multikv_conformance.judges.story import broken, request_story
 from multikv_conformance.trace.shadow import SPOILT, Holding, Live, Shadow, Transfer
+from multikv_conformance.verdict.behaviours import kinds_of, on_kind
 from multikv_conformance.verdict.finding import Mismatch, Notes
 from multikv_contract import BadInput, trace
 
@@ -25,11 +26,18 @@ class Audit:
         self._alone: str | None = None  # the only holder at the last count, until another comes
         self._doomed: dict[str, Mismatch] = {}  # requests whose results must be dropped
         self._begun: set[str] = set()
+        self._count, self._kinds = leaks.FreeCount(self.shadow), kinds_of(header.groups)
+        self.hit_tokens = self.most_used = 0  # in all hits; the most blocks that were not free
 
     def see(self, record: trace.Record) -> None:
         if not isinstance(record, trace.Idle | trace.Done):
             self._free = None
         getattr(self, f"_on_{record.op}")(record)
+
+    def _saw(self, behaviour: str, times: int = 1) -> None:
+        if times:
+            for name in (behaviour, *(on_kind(behaviour, kind) for kind in self._kinds)):
+                self._seen[name] += times
 
     def _on_trace(self, header: trace.Header) -> None:
         raise BadInput("comes only at the start of a trace", "op")
@@ -65,6 +73,8 @@ class Audit:
                 self._read_pages(live, chunk.start, live.length)
             if live.name in self._doomed:
                 self._write(live, chunk, spoilt=True)
+        self._saw("shared blocks", shadow.shared)
+        shadow.shared = 0
         self._seen["steps"] += bool(batch)
         self._seen["padded steps"] += bool(step.padding)
         self._seen["overlapped steps"] += bool(batch) and shadow.steps > shadow.done
@@ -82,7 +92,7 @@ class Audit:
         live = self.shadow.request(rollback.request)
         if rollback.tokens > live.drafts:
             raise BadInput(f"is {rollback.tokens}, and there are {live.drafts} drafts", "tokens")
-        self._seen["rejected drafts"] += rollback.tokens
+        self._saw("rejected drafts", rollback.tokens)
         live.drop_drafts(rollback.tokens)
 
     def _on_copy(self, copy: trace.Copy) -> None:
@@ -139,7 +149,7 @@ class Audit:
         if release.for_room and self._alone == live.name:
             difference = f"is preempted at {live.length} tokens, though nothing else holds a block"
             raise self._stuck(live, difference)
-        self._seen["preemptions"] += 1
+        self._saw("preemptions")
         self.shadow.release(live)
         if self._reuse:
             self._reuse.forget()
@@ -159,7 +169,8 @@ class Audit:
 
     def _on_free(self, free: trace.Free) -> None:
         leaks.check_holdings(self.shadow)
-        leaks.check_free(self.shadow, free.blocks, settled=not self.shadow.header.late_free)
+        self._count.check(free.blocks, settled=not self.shadow.header.late_free)
+        self.most_used = max(self.most_used, sum(self._count.sizes) - sum(free.blocks))
         self._free, self._alone = free.blocks, leaks.only_holder(self.shadow, free.blocks)
         if self._reuse:
             self._reuse.counted(free.blocks)
@@ -184,8 +195,12 @@ class Audit:
                 f" {len(live.given.tokens)}{free} and {len(shadow.requests)} requests left"
             )
             raise self._stuck(live, difference)
+        self.require_all_counted()
+
+    def require_all_counted(self) -> None:
+        """The engine has nothing under way, so its last count must have every block not held."""
         if self._free is not None:
-            leaks.check_free(shadow, self._free, settled=True)
+            self._count.check(self._free, settled=True)
 
     def _stuck(self, live: Live, difference: str) -> Mismatch:
         story = [request_story(live, group) for group in range(len(self.shadow.groups))]
@@ -213,6 +228,7 @@ class Audit:
             table.checked = min(table.checked, start) if start >= live.length - live.drafts else 0
         live.write(start, chunk.tokens)
         live.start, live.length, live.drafts, live.step = start, end, chunk.drafts, shadow.steps + 1
+        self._saw("evictions", not shadow.evicted.keys().isdisjoint(live.tags[start + 1 : end + 1]))
         self._seen["lookahead slots"] += chunk.lookahead
         if self._reuse:
             self._reuse.computed(live)
@@ -242,7 +258,8 @@ class Audit:
     def _check_hit(self, live: Live, hit: int) -> None:
         subject, first = f"request {live.name}", live.name not in self._begun
         self._set_hit(live, hit)
-        self._seen["hits"] += hit > 0
+        self._saw("hits", hit > 0)
+        self.hit_tokens += hit * first
         if self._reuse and (lost := self._reuse.lost(live, hit, first=first)):
             self._seen["lost hits"] += 1
             difference = f"hit: expected at least {lost[0]}, got {hit}"

@@ -3,11 +3,12 @@
 from collections import Counter
 from dataclasses import replace
 
+from multikv_conformance.judges.demand import worst_request
 from multikv_conformance.judges.overlap import first_overlap
 from multikv_conformance.measures import pools_of
 from multikv_conformance.verdict.finding import Finding, Mismatch, mismatch
 from multikv_contract import Cache, Group, Options, Plan, StateCache, Topology
-from multikv_reference.sizes import blocks_per_request, content_bytes, retention
+from multikv_reference.sizes import content_bytes, retention
 
 _RULES = {
     1: "Each cache is in exactly one group, and has one page.",
@@ -30,7 +31,7 @@ def check_plan(topology: Topology, options: Options, plan: Plan, *, overlap: boo
             for name in group.caches:
                 _check_retention(by_name[name], group)
                 _check_page(by_name[name], group, plan, pool.num_blocks, options)
-            least = blocks_per_request(group.keep, group.span, group.block_tokens, options)
+            least = worst_request(group, options)
             if group.caches and group.blocks_per_request < least:
                 got = group.blocks_per_request
                 raise _broken(5, f"group {number}", "blocks_per_request", f"at least {least}", got)
@@ -55,12 +56,17 @@ def _check_membership(topology: Topology, plan: Plan) -> None:
 
 
 def _check_pools(options: Options, plan: Plan) -> None:
-    """`block_bytes` and `num_blocks` stand in the plan, or under `pools` in each group."""
+    """`block_bytes` and `num_blocks` stand in the plan, or under `pools` in each group.
+
+    A group of states may also have a pool of its own beside the shared one.
+    """
     separate = options.layout == "pools"
     holders: list[tuple[str, Plan | Group]] = [("pool", plan)]
     holders += [(f"group {number}", group) for number, group in enumerate(plan.groups)]
     for subject, holder in holders:
         wanted = isinstance(holder, Group) == separate
+        if isinstance(holder, Group) and holder.keep == "state":
+            wanted |= holder.num_blocks is not None
         for field, value in (
             ("block_bytes", holder.block_bytes),
             ("num_blocks", holder.num_blocks),

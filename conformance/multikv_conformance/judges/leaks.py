@@ -7,7 +7,7 @@ from multikv_conformance.judges.story import block_story, broken, request_story
 from multikv_conformance.trace.shadow import Block, Shadow
 from multikv_contract import BadInput
 
-_MOST_TOLD = 3
+_MOST_TOLD, _MOST_KEPT = 3, 16
 
 
 def check_holdings(shadow: Shadow) -> None:
@@ -23,16 +23,54 @@ def check_holdings(shadow: Shadow) -> None:
     shadow.touched.clear()
 
 
-def check_free(shadow: Shadow, counts: Sequence[int], *, settled: bool) -> None:
-    """Unless the engine has `settled`, a block may be neither held nor free."""
-    if len(counts) != len(shadow.held):
-        raise BadInput(f"has {len(counts)} counts for {len(shadow.held)} pools", "blocks")
-    for number, (pool, free) in enumerate(zip(shadow.header.pools, counts, strict=True)):
-        expected = pool.blocks - len(shadow.reserved[number]) - shadow.held[number]
-        if free > expected or (free < expected and settled):
-            difference = f"free blocks of pool {number}: expected {expected}, got {free}"
-            story = _suspects(shadow, number, counted_twice=free > expected)
-            raise broken(shadow, "leaks", "", difference, story)
+class FreeCount:
+    """A count names no block, so this remembers where it went wrong, and what was released then."""
+
+    def __init__(self, shadow: Shadow) -> None:
+        pools = zip(shadow.header.pools, shadow.reserved, strict=True)
+        self._shadow, self.sizes = shadow, [pool.blocks - len(ids) for pool, ids in pools]
+        self._short = [0] * len(self.sizes)
+        self._since = [""] * len(self.sizes)
+        self._suspects: list[list[Block]] = [[] for _ in self.sizes]
+
+    def check(self, counts: Sequence[int], *, settled: bool) -> None:
+        """Unless the engine has `settled`, a block may be neither held nor free."""
+        shadow = self._shadow
+        if len(counts) != len(self.sizes):
+            raise BadInput(f"has {len(counts)} counts for {len(self.sizes)} pools", "blocks")
+        for pool, free in enumerate(counts):
+            expected = self.sizes[pool] - shadow.held[pool]
+            self._follow(pool, expected - free)
+            if free > expected or (free < expected and settled):
+                difference = f"free blocks of pool {pool}: expected {expected}, got {free}"
+                raise broken(shadow, "leaks", "", difference, self._story(pool))
+        shadow.released.clear()
+
+    def _follow(self, pool: int, short: int) -> None:
+        """A block that is taken again had not leaked."""
+        suspects = [b for b in self._suspects[pool] if not b.holders] if short > 0 else []
+        if short > self._short[pool] or short < 0:
+            released = (block for block in self._shadow.released if block.pool == pool)
+            suspects += [block for block in released if bool(block.holders) == (short < 0)]
+        if short and not self._short[pool]:
+            self._since[pool] = self._shadow.now
+        self._short[pool], self._suspects[pool] = short, list(dict.fromkeys(suspects))[:_MOST_KEPT]
+
+    def _story(self, pool: int) -> list[str]:
+        short, suspects = self._short[pool], self._suspects[pool]
+        for transfer in self._shadow.transfers.values() if short < 0 else ():
+            if alone := [block for block in transfer.blocks if not block.holders]:
+                ids = [block.id for block in alone]
+                line = f"the {transfer.kind} of {transfer.request} still runs on blocks {ids}"
+                return [line, *block_story(alone[0])]
+        ids, since = [block.id for block in suspects], self._since[pool]
+        if short < 0:
+            line = f"released by one holder, and still held by another: blocks {ids}"
+            line = line if ids else "no shared block was released, so one is counted twice"
+        else:
+            line = f"short since {since}; released, and not seen again: blocks {ids}"
+            line = line if ids else f"short since {since}, by blocks that no table has shown"
+        return [line, *(told for b in suspects[:_MOST_TOLD] for told in block_story(b)[-2:])]
 
 
 def only_holder(shadow: Shadow, free: Sequence[int]) -> str | None:
@@ -56,14 +94,3 @@ def _misuse(shadow: Shadow, block: Block) -> str:
         if len({name for name, _, _ in block.holders}) < len(block.holders):
             return f"block {block.id} is twice in one table of group {groups[0]}"
     return ""
-
-
-def _suspects(shadow: Shadow, pool: int, *, counted_twice: bool) -> list[str]:
-    """A count names no block. These are the likeliest: held by a transfer alone, or last let go."""
-    for transfer in shadow.transfers.values() if counted_twice else ():
-        if alone := [block for block in transfer.blocks if not block.holders]:
-            ids = [block.id for block in alone]
-            line = f"the {transfer.kind} of {transfer.request} still runs on blocks {ids}"
-            return [line, *block_story(alone[0])]
-    last = [b for b in shadow.released if b.pool == pool and bool(b.holders) == counted_twice]
-    return [line for block in last[-_MOST_TOLD:] for line in block_story(block)[-2:]]

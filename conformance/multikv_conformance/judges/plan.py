@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from multikv_conformance.judges.changes import plan_changes
+from multikv_conformance.measures import pools_of
 from multikv_conformance.verdict.finding import Mismatch, Path, differences, field_name, mismatch
 from multikv_contract import Cache, Case, Expect, Plan, PlanRefused, StateCache
 from multikv_contract.formats import to_json
@@ -34,7 +35,8 @@ def compare_plan(case: Case, expect: Expect, answer: Plan | PlanRefused) -> None
         if got != expect.get("error"):
             rule = "Only pages that cannot be packed, or too little memory, refuse a plan."
             detail = f"{got} ({answer if isinstance(answer, PlanRefused) else _room(answer)})"
-            raise mismatch("plan", "refusal", "answer", expect.get("error", "a plan"), detail, rule)
+            field = f"answer for {case.options.memory_bytes:,} bytes"
+            raise mismatch("plan", "refusal", field, expect.get("error", "a plan"), detail, rule)
         return
     expected, given = dict(expect.get("plan", {})), to_json(answer)
     for path, wanted, found in sorted(differences(expected, given), key=_causes_first):
@@ -43,9 +45,9 @@ def compare_plan(case: Case, expect: Expect, answer: Plan | PlanRefused) -> None
 
 
 def _room(plan: Plan) -> str:
-    need = sum(group.blocks_per_request for group in plan.groups)
-    blocks = plan.num_blocks or sum(group.num_blocks or 0 for group in plan.groups)
-    return f"{blocks} blocks, the null block among them; one request needs {need}"
+    pool = min(pools_of(plan), key=lambda pool: pool.num_blocks - pool.need)
+    blocks = f"{pool.num_blocks} blocks of {pool.block_bytes:,} bytes"
+    return f"{blocks}, the null block among them; one request needs {pool.need}"
 
 
 def with_absent_fields(plan: dict[str, Any]) -> dict[str, Any]:

@@ -4,25 +4,33 @@ import re
 
 from multikv_conformance.reports import text
 from multikv_conformance.verdict.results import Run
+from multikv_conformance.verdict.standing import standings, verdict
 from multikv_conformance.verdict.words import printable
 from multikv_contract import LEVELS
 
 
 def markdown(run: Run) -> str:
-    parts = [f"## multikv conformance: {'passed' if run.passed else 'failed'}", text.verdict(run)]
+    parts = [f"## multikv conformance: {verdict(run)}", text.summary(run)]
     parts += [_block(text.failure(result)) for result in run.findings]
-    for backend in run.backends:
+    for standing in standings(run):
+        name = printable(standing.backend)
         rows = [["", *LEVELS], ["---"] * (len(LEVELS) + 1)]
-        rows += [[row, *map(text.cell, cells)] for row, cells in run.table(backend).items()]
-        name = printable(backend)
-        parts.append(f"### {_fence(name, 1)} {name} {_fence(name, 1)}")
+        for row, cells in run.table(standing.backend).items():
+            rows.append([_code(printable(row)).replace("|", "\\|"), *map(text.cell, cells)])
+        parts.append(f"### {_code(name)}: {standing.verdict}")
+        parts.append(_block("\n".join(text.heading(standing))))
         parts.append("\n".join(f"| {' | '.join(row)} |" for row in rows))
-    parts.append(_block("\n".join([text.facts(run), *text.remarks(run)])))
-    return "\n\n".join(parts) + "\n"
+        parts.append(_block("\n".join(text.remarks(run, standing))))
+    parts.append(_block("\n".join(text.facts(run))))
+    return "\n\n".join(filter(None, parts)) + "\n"
+
+
+def _code(content: str) -> str:
+    return f"{_fence(content, 1)} {content} {_fence(content, 1)}"
 
 
 def _block(content: str) -> str:
-    return f"{_fence(content, 3)}text\n{content}\n{_fence(content, 3)}"
+    return content and f"{_fence(content, 3)}text\n{content}\n{_fence(content, 3)}"
 
 
 def _fence(content: str, least: int) -> str:

@@ -4,6 +4,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from multikv_conformance.reports import text
 from multikv_conformance.verdict.results import Run
+from multikv_conformance.verdict.standing import exit_status, standings
 from multikv_conformance.verdict.words import printable
 from multikv_contract import LEVELS
 
@@ -26,7 +27,8 @@ def suite_page(run: Run) -> str:
         title="multikv conformance",
         run=run,
         levels=LEVELS,
-        verdict=text.verdict(run),
+        summary=text.summary(run),
+        holds=not exit_status(run),
         failures=[text.failure(result) for result in run.findings],
-        remarks=text.remarks(run),
+        backends=[(each, text.heading(each), text.remarks(run, each)) for each in standings(run)],
     )

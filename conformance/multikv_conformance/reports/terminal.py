@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from multikv_conformance.reports import text
 from multikv_conformance.verdict.words import printable
 from multikv_contract import LEVELS
 
@@ -28,16 +27,17 @@ def columns(rows: Sequence[Sequence[object]], indent: str = "") -> str:
     return "\n".join(indent + form.format(*row).rstrip() for row in cells)
 
 
-def suite_report(run: Run) -> str:
-    """The failures and remarks, then for each backend a table of miniature by level."""
+def suite_report(run: Run, *, tables: bool = True) -> str:
+    """The failures; for each backend its verdict, its gaps and a table of rows by levels."""
+    from multikv_conformance.reports import text  # `plan` needs only the columns
+    from multikv_conformance.verdict.standing import standings
+
     parts = [text.failure(result) for result in run.findings]
-    parts.append("\n".join([text.facts(run), *text.remarks(run)]))
-    for backend in run.backends:
-        rows = [[row, *map(text.cell, cells)] for row, cells in run.table(backend).items()]
-        parts.append(columns([[backend, *LEVELS], *rows]))
-    return "\n\n".join([*parts, text.verdict(run)])
-
-
-def golden_report(run: Run) -> str:
-    parts = [*map(text.failure, run.findings), "\n".join([*text.remarks(run), text.verdict(run)])]
-    return "\n\n".join(parts)
+    for standing in standings(run):
+        name = standing.backend
+        rows = [[row, *map(text.cell, cells)] for row, cells in run.table(name).items()]
+        lines = text.heading(standing)
+        lines += columns([["", *LEVELS], *rows]).splitlines() if tables and rows else []
+        lines += text.remarks(run, standing)
+        parts.append("\n  ".join([printable(f"{name}: {standing.verdict}"), *lines]))
+    return "\n\n".join([*parts, "\n".join([*text.facts(run), text.summary(run)])])

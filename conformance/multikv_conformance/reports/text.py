@@ -1,15 +1,12 @@
 """The words of a report, whatever its format."""
 
-from __future__ import annotations
-
 from collections import Counter
-from typing import TYPE_CHECKING
 
-from multikv_conformance.verdict.finding import BEHAVIOURS
+from multikv_conformance.verdict.behaviours import BEHAVIOURS
+from multikv_conformance.verdict.ratios import ratios
+from multikv_conformance.verdict.results import Result, Run, Status
+from multikv_conformance.verdict.standing import Standing, verdict
 from multikv_conformance.verdict.words import listed, printable
-
-if TYPE_CHECKING:
-    from multikv_conformance.verdict.results import Result, Run, Status
 
 
 def cell(statuses: Counter[Status]) -> str:
@@ -32,34 +29,38 @@ def failure(result: Result) -> str:
     return "\n".join(map(printable, lines))
 
 
-def remarks(run: Run) -> list[str]:
-    """Skips with their reasons, listed failures, and warnings."""
-    lines = [f"{name}: {count} skipped: {reason}" for (name, reason), count in run.skips().items()]
-    for result in run.results:
-        if result.status == "known":
-            lines.append(f"{result.backend}: known failure {result.case}: {result.reason}")
-        if result.status == "fixed":
-            lines.append(f"{result.backend}: {result.case} is a known failure, but passes now")
-    for backend in run.backends:
-        notes = run.notes_of(backend)
-        own = listed(
-            [f"{n} cases skipped or cut short: {k}" for k, n in notes.skipped.most_common()]
-        )
-        own += listed([f"warning: {warning}" for warning in dict.fromkeys(notes.warnings)])
-        own += listed([f"note: {change}" for change in dict.fromkeys(notes.departures)])
-        seen = [f"{notes.seen[name]:,} {name}" for name in BEHAVIOURS if notes.seen[name]]
-        own += [f"seen: {', '.join(seen)}"] if seen else []
-        lines += [f"{backend}: {line}" for line in own]
-    return [printable(line) for line in (*lines, *run.notes)]
+def heading(standing: Standing) -> list[str]:
+    """Why a backend's verdict is not simply `passed`."""
+    lines = [f"inconclusive: {doubt}" for doubt in standing.doubts]
+    lines += [gap if gap.startswith("warning: ") else f"gap: {gap}" for gap in standing.gaps]
+    return [printable(line) for line in lines]
 
 
-def facts(run: Run) -> str:
-    return printable(", ".join(f"{name} {value}" for name, value in run.facts.items()))
+def remarks(run: Run, standing: Standing) -> list[str]:
+    """What the verdict rests on, and what does not change it."""
+    notes, lines = standing.notes, []
+    if seen := [f"{notes.seen[name]:,} {name}" for name in BEHAVIOURS if notes.seen[name]]:
+        lines.append(f"seen: {', '.join(seen)}")
+    if worst := [f"{measure} {each[0][0]:.0%}" for measure, each in ratios(notes).items()]:
+        lines.append(f"against the reference, at worst: {', '.join(worst)}")
+    if standing.lacks:
+        lines.append(f"lacks: {'; '.join(standing.lacks)}")
+    fixed = [r.case for r in run.results if (r.backend, r.status) == (standing.backend, "fixed")]
+    lines += standing.skips
+    lines += listed([f"{case} is a known failure, but passes now" for case in fixed])
+    lines += listed([f"note: {change}" for change in dict.fromkeys(notes.departures)])
+    return [printable(line) for line in lines]
 
 
-def verdict(run: Run) -> str:
-    totals = run.totals
-    line = f"{totals['passed'] + totals['fixed']} passed, {totals['failed']} failed"
+def facts(run: Run) -> list[str]:
+    versions = ", ".join(f"{name} {value}" for name, value in run.facts.items())
+    return [printable(line) for line in (*run.notes, versions) if line]
+
+
+def summary(run: Run) -> str:
+    """The verdict and the totals."""
+    totals, word = run.totals, verdict(run)
+    line = f"{word}: {totals['passed'] + totals['fixed']} passed, {totals['failed']} failed"
     line += f" and {totals['known']} known to fail" if totals["known"] else ""
     line += f", {totals['skipped']} skipped in {run.seconds:.1f} s"
-    return f"{line}: nothing was checked, which is a failure" if run.checked_nothing else line
+    return line + "; --strict allows no gap" * (run.strict and word == "passed, with gaps")

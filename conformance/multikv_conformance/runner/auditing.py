@@ -45,10 +45,14 @@ class KeptAudit(Audit):
 
 
 def judge_workload(
-    scheduler: trace.Scheduler, workload: Workload, notes: Notes, twin: trace.Scheduler | None
-) -> None:
+    scheduler: trace.Scheduler,
+    header: trace.Header,
+    workload: Workload,
+    notes: Notes,
+    twin: trace.Scheduler | None,
+) -> Audit:
     """The trace must also equal that of `twin`, if there is one."""
-    audit, expected = KeptAudit(scheduler.header, notes), twin and play(twin, workload)
+    audit, expected = KeptAudit(header, notes), twin and play(twin, workload)
     for record in _with_history(play(scheduler, workload)):
         if expected and (wanted := next(expected)) != record:
             path, *values = next(
@@ -60,6 +64,7 @@ def judge_workload(
         if isinstance(record, trace.End):
             check_end(audit.shadow, workload, record)
         audit.see(record)
+    return audit
 
 
 def _with_history(records: Iterator[trace.Record]) -> Iterator[trace.Record]:

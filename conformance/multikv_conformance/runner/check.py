@@ -1,11 +1,14 @@
 """A check: something to run on a candidate, under the name that reports give it."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from contextlib import ExitStack, closing, suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from multikv_conformance.backends.candidate import Candidate
-from multikv_conformance.cases.shrink import is_small, shrink
+from multikv_conformance.backends.loading import load_candidate
+from multikv_conformance.backends.protocol.failure import ProtocolError
+from multikv_conformance.cases.shrink import FailureOf, is_small, shrink
 from multikv_conformance.files import case_text, write_atomically
 from multikv_conformance.runner.auditing import keeping_traces
 from multikv_conformance.runner.planned import Judge
@@ -25,6 +28,7 @@ class Check:
     name: str
     run: Callable[[], Notes | None]
     order: int = 0
+    needs: tuple[Level, ...] = ()
 
     @property
     def case(self) -> str:
@@ -33,8 +37,9 @@ class Check:
     @property
     def blank(self) -> Result:
         """Its result, before it has run."""
-        name, arguments = self.candidate.backend.name, self.candidate.arguments
-        return Result(name, arguments, self.row, self.level, self.name, order=self.order)
+        name, arguments = self.candidate.name, self.candidate.arguments
+        blank = Result(name, arguments, self.row, self.level, self.name)
+        return replace(blank, order=self.order, needs=self.needs)
 
     def result(
         self, judge: Judge, *, shrinks: bool = True, lines: list[str] | None = None
@@ -48,9 +53,10 @@ class Check:
             except Mismatch as failure:
                 if not shrinks or failure.case is None or self._is_kept_whole(failure.case):
                     raise
-                raise shrink(
-                    failure, Trial(failure.case, self.candidate, judge).failure_of
-                ) from None
+                smallest = failure
+                with suppress(ProtocolError), ExitStack() as stack:  # in a hello or an exit
+                    smallest = shrink(failure, _replayer(self.candidate, judge, stack))
+                raise smallest from None
 
         return self.blank.of(run)
 
@@ -58,6 +64,18 @@ class Check:
         """A model needs all its caches, and a small named topology reads best as it is."""
         is_named = self.row != "generated" and not case.events and case.workload is None
         return self.level == "forward" or (is_named and is_small(case))
+
+
+def _replayer(candidate: Candidate, judge: Judge, stack: ExitStack) -> FailureOf:
+    """An engine that a case has stopped is started again for the next."""
+
+    def failure_of(case: Case, level: Level) -> Mismatch | None:
+        nonlocal candidate
+        if candidate.stopped:
+            candidate = stack.enter_context(closing(load_candidate(candidate.arguments)))
+        return Trial(case, candidate, judge).failure_of(case, level)
+
+    return failure_of
 
 
 def saved(result: Result, path: Path) -> Result:

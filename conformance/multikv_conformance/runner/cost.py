@@ -1,19 +1,18 @@
 """Plans that are valid, and cost more than they had to or depart from their policy."""
 
-from collections.abc import Iterator
 from dataclasses import replace
 
 from multikv_conformance.backends.candidate import REFERENCE
 from multikv_conformance.judges.changes import plan_changes
-from multikv_conformance.measures import plan_or_refusal, request_bytes, waste
+from multikv_conformance.measures import plan_or_refusal, waste
 from multikv_conformance.runner.trial import Trial
-from multikv_conformance.verdict.finding import mismatch
+from multikv_conformance.verdict.finding import Notes, mismatch
 from multikv_conformance.verdict.words import listed
 from multikv_contract import Expect, Plan
 from multikv_contract.formats import to_json
 
 _MOST_CHANGES = 4
-_MORE_MEMORY, _MORE_GROUPS = 1.25, 2
+_MORE_GROUPS = 2
 
 
 def check_search(trial: Trial) -> None:
@@ -35,33 +34,20 @@ def check_search(trial: Trial) -> None:
             replace(trial, case=replace(case, source="reference", expect=bound)).run("plan")
 
 
-def needless_cost(trial: Trial) -> Iterator[str]:
-    """A valid plan that takes far more memory, or far more block tables, than it had to.
-
-    The measure is the plan of its policy, and for `own` that of `vllm`, or else of `published`.
-    """
-    case, plan = trial.case, trial.answer
-    for policy in ("vllm", "published") if case.options.policy == "own" else (case.options.policy,):
-        if policy == "published" and case.topology.groups is None:
-            continue
-        named = replace(case, options=replace(case.options, policy=policy))
-        usual = replace(trial, case=named, judge="exact").reference_answer
-        if isinstance(plan, Plan) and isinstance(usual, Plan):
-            memory = request_bytes(plan) / request_bytes(usual)
-            if memory > _MORE_MEMORY or len(plan.groups) > _MORE_GROUPS * len(usual.groups):
-                ours, theirs = (
-                    f"waste {waste(case.topology, case.options, p):.2f} in {len(p.groups)} groups"
-                    for p in (plan, usual)
-                )
-                subject = f"{case.topology.name} under {case.options.layout}"
-                yield f"a costly plan: {subject} has {ours}, where {policy} has {theirs}"
-            return
-
-
-def departures(trial: Trial) -> Iterator[str]:
-    """How a plan that only the invariants judged differs from its policy's."""
-    expected = replace(trial, judge="exact").reference_answer if trial.judge != "exact" else None
-    if isinstance(expected, Plan) and trial.answer != expected:
-        shown = listed(plan_changes(to_json(expected), to_json(trial.answer)), _MOST_CHANGES)
-        name, options = trial.case.topology.name, trial.case.options
-        yield f"{name} under {options.policy} and {options.layout}: {'; '.join(shown)}"
+def measure_plan(trial: Trial, notes: Notes) -> None:
+    """A plan that only the invariants judged, against the reference's of the same case."""
+    if trial.reference_answer is not None:
+        return
+    case, plan, usual = trial.case, trial.answer, trial.usual_answer
+    if not (isinstance(plan, Plan) and isinstance(usual, Plan)):
+        return
+    subject = f"on {case.topology.name} under {case.options.policy} and {case.options.layout}"
+    notes.measure("capacity", [subject], plan.capacity_tokens, usual.capacity_tokens)
+    if len(plan.groups) > _MORE_GROUPS * len(usual.groups):
+        groups = f"{len(plan.groups)} groups {subject}"
+        notes.warnings.append(
+            f"a costly plan: {groups}, where the reference has {len(usual.groups)}"
+        )
+    if case.options.policy != "own" and plan != usual:
+        shown = listed(plan_changes(to_json(usual), to_json(plan)), _MOST_CHANGES)
+        notes.departures.append(f"{subject.removeprefix('on ')}: {'; '.join(shown)}")

@@ -2,18 +2,20 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from random import Random
 
 from multikv_conformance.backends.candidate import Candidate
 from multikv_conformance.cases.generated import generated_case
 from multikv_conformance.cases.traffic import life_cycle
 from multikv_conformance.cases.workloads import STYLES, Style, served_case, with_workload
+from multikv_conformance.declared import within
 from multikv_conformance.runner.cost import check_search
 from multikv_conformance.runner.planned import Judge, prescribes_overlap
+from multikv_conformance.runner.several import several
 from multikv_conformance.runner.trial import Trial
-from multikv_conformance.verdict.finding import Notes
-from multikv_contract import Case, Level, Topology, Unsupported
+from multikv_conformance.verdict.finding import Inapplicable, Notes
+from multikv_contract import Case, Level, Topology
 
 
 @dataclass(frozen=True)
@@ -28,7 +30,13 @@ class Exploration:
         """The plan or the index level."""
 
         def run(seed: str, notes: Notes) -> None:
-            case = _case(seed, self.candidate.policies, self.candidate.layouts, runs=False)
+            case = _case(
+                seed,
+                self.candidate.policies,
+                self.candidate.layouts,
+                self.candidate.limits,
+                runs=False,
+            )
             trial = self._trial(case, notes, overlapping=self.judge == "exact")
             trial.run(level)
             if level == "plan":
@@ -40,7 +48,13 @@ class Exploration:
         """The allocate level, or with it the store."""
 
         def run(seed: str, notes: Notes) -> None:
-            case = _case(seed, self.candidate.policies, self.candidate.layouts, runs=True)
+            case = _case(
+                seed,
+                self.candidate.policies,
+                self.candidate.layouts,
+                self.candidate.limits,
+                runs=True,
+            )
             trial = self._trial(case, notes)
             with trial.judging(level):
                 fills = level == "allocate"
@@ -63,6 +77,7 @@ class Exploration:
             case, serving = served_case(
                 random, style, topology, candidate.policies, candidate.layouts, offer
             )
+            case = replace(case, topology=within(case.topology, candidate.limits))
             roomy = self._trial(case, notes)
             with roomy.judging("allocate"):
                 case = with_workload(random, style, case, roomy.plan, serving, offer)
@@ -72,25 +87,21 @@ class Exploration:
 
     def _trial(self, case: Case, notes: Notes, *, overlapping: bool = False) -> Trial:
         if not overlapping and prescribes_overlap(case):
-            raise Unsupported("the policy's own rule overlaps these pages")
+            raise Inapplicable("the policy's own rule overlaps these pages")
         return Trial(case, self.candidate, self.judge, notes=notes)
 
     def _each(self, run: Callable[[str, Notes], None], examples: int) -> Notes:
-        notes = Notes()
-        for number in range(examples):
-            try:
-                run(f"{self.seed}/{number}", notes)
-            except Unsupported as skip:
-                notes.skipped[str(skip)] += 1
-            else:
-                notes.seen["cases"] += 1
-        if not notes.seen["cases"]:
-            [(reason, _)] = notes.skipped.most_common(1)
-            raise Unsupported(f"no generated case could be judged: {reason}")
-        return notes
+        return several(partial(run, f"{self.seed}/{number}") for number in range(examples))
 
 
 @lru_cache(maxsize=1024)
-def _case(seed: str, policies: tuple[str, ...], layouts: tuple[str, ...], *, runs: bool) -> Case:
+def _case(
+    seed: str,
+    policies: tuple[str, ...],
+    layouts: tuple[str, ...],
+    limits: tuple[str, ...],
+    *,
+    runs: bool,
+) -> Case:
     """Making a case takes longer than judging it, so backends share the cases."""
-    return generated_case(Random(seed), policies, layouts, runs=runs)
+    return generated_case(Random(seed), policies, layouts, limits, runs=runs)

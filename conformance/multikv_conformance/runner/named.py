@@ -2,34 +2,42 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from multikv_conformance.backends.candidate import THE_REFERENCE, Candidate
 from multikv_conformance.cases.topologies import MAX_LEN
-from multikv_conformance.measures import memory_for
+from multikv_conformance.measures import memory_for, pools_of
 from multikv_conformance.runner.planned import Judge
 from multikv_conformance.runner.trial import Trial
 from multikv_contract import Case, LatentCache, Layout, Options, Policy, Topology
 from multikv_reference.sizes import page_bytes, round_up
+
+if TYPE_CHECKING:
+    from multikv_conformance.cases.scenarios import Scenario
 
 _ROOMY = 2**40 + 12345
 
 
 @dataclass(frozen=True)
 class Named:
-    """Without a scenario, it is a case for the plan and index levels."""
+    """Without a scenario, it is a case for the plan and index levels.
+
+    A `label` stands for the scenario in its name.
+    """
 
     topology: Topology
     policy: Policy = "published"
     layout: Layout = "block"
-    scenario: str | None = None
+    scenario: "str | Scenario | None" = None
     miniature: str | None = None
     options: Mapping[str, Any] = field(default_factory=dict)
     requests: int | None = None
+    label: str = ""
 
     @property
     def name(self) -> str:
-        return "-".join(filter(None, (self.scenario, self.policy, self.layout)))
+        label = self.label or (self.scenario if isinstance(self.scenario, str) else "")
+        return "-".join(filter(None, (label, self.policy, self.layout)))
 
     def trial(self, candidate: Candidate = THE_REFERENCE, judge: Judge = "exact") -> Trial:
         """The memory and the events follow from the plan that the trial will run on."""
@@ -43,12 +51,17 @@ class Named:
         from multikv_conformance.cases.scenarios import SCENARIOS
         from multikv_conformance.cases.script import Script
 
-        scenario = (SCENARIOS | LIMITS | LARGE)[self.scenario]
+        scenario = self.scenario
+        if isinstance(scenario, str):
+            scenario = (SCENARIOS | LIMITS | LARGE)[scenario]
         options = replace(options, **scenario.options)
         case = Case(miniature=self.miniature, topology=self.topology, options=options)
         roomy = Trial(case, candidate, judge)
         with roomy.judging("plan"):
-            memory = memory_for(roomy.plan, self.requests or scenario.requests)
+            memory = memory_for(roomy.packed, self.requests or scenario.requests)
+            memory += (len(pools_of(roomy.plan)) - len(pools_of(roomy.packed))) * (
+                roomy.plan.block_bytes or 0
+            )  # each pool's block 0
         sized = replace(roomy, case=replace(case, options=replace(options, memory_bytes=memory)))
         with sized.judging("plan"):
             script = Script(sized.plan, sized.case.options)

@@ -8,7 +8,7 @@ from multikv_conformance.judges.forward import TOLERANCE, compare_logits
 from multikv_conformance.judges.overlap import first_overlap
 from multikv_conformance.runner.replay import steps
 from multikv_conformance.runner.trial import Trial
-from multikv_conformance.verdict.finding import Mismatch
+from multikv_conformance.verdict.finding import Inapplicable, Mismatch
 from multikv_contract import Unsupported
 from multikv_models.cache.anatomy import failing_as
 from multikv_models.own.model import OwnModel
@@ -17,12 +17,12 @@ from multikv_models.own.model import OwnModel
 def judge_own_model(trial: Trial, model: OwnModel) -> float:
     """Runs the trial's events. Returns the largest error of a logit."""
     case, backend = trial.case, trial.candidate.backend
-    if not {"index", "allocate", "store"} & set(trial.candidate.levels):
-        raise Unsupported(
+    if not trial.candidate.serves_models:
+        raise Inapplicable(
             "the model runs on a backend's index, allocator or store, and it has none"
         )
     if first_overlap(trial.plan):
-        raise Unsupported("the plan's pages overlap, so no store accepts it")
+        raise Inapplicable("the plan's pages overlap, so no store accepts it")
     dirty = DirtyStore(backend, case.topology, case.options, trial.plan)
     worst = 0.0
     for _, stepped in steps(trial):

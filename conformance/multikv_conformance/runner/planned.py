@@ -2,22 +2,24 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Literal
 
 from multikv_conformance.backends.candidate import REFERENCE, Candidate
 from multikv_conformance.cases.corners import is_corner
+from multikv_conformance.declared import with_state_slots
 from multikv_conformance.judges.invariants import check_plan
 from multikv_conformance.judges.overlap import first_overlap
 from multikv_conformance.measures import plan_or_refusal
 from multikv_conformance.runner.crash import crash_finding
-from multikv_conformance.verdict.finding import Mismatch, Notes
+from multikv_conformance.verdict.finding import Inapplicable, Mismatch, Notes
 from multikv_contract import (
     Case,
     Level,
     Plan,
     PlanRefused,
+    Policy,
     Unsupported,
 )
 from multikv_reference.sizes import page_bytes
@@ -70,15 +72,27 @@ class Planned:
     @cached_property
     def reference_answer(self) -> Plan | PlanRefused | None:
         """None where the reference's plan is not the one right answer."""
-        if self.judge == "exact" and not (self.candidate.is_engine and is_corner(self.case)):
+        if self.judge == "exact" and not is_corner(self.case):
             with suppress(Unsupported):
                 return plan_or_refusal(REFERENCE, self.case)
         return None
 
     @cached_property
+    def usual_answer(self) -> Plan | PlanRefused | None:
+        """The reference's under the case's policy; for `own`, under `vllm` or else `published`."""
+        case, answer = self.case, None
+        others: list[Policy] = ["vllm", "published"] if case.topology.groups else ["vllm"]
+        for policy in others if case.options.policy == "own" else [case.options.policy]:
+            if not isinstance(answer, Plan):
+                with suppress(Unsupported):
+                    named = replace(case, options=replace(case.options, policy=policy))
+                    answer = plan_or_refusal(REFERENCE, named)
+        return answer
+
+    @cached_property
     def answer(self) -> Plan | PlanRefused:
         """The candidate's own."""
-        self.candidate.require(self.case.options)
+        self.candidate.require(self.case.topology, self.case.options)
         return plan_or_refusal(self.candidate.backend, self.case)
 
     def usable_answer(self) -> Plan | PlanRefused:
@@ -89,15 +103,28 @@ class Planned:
             return self.answer
 
     @cached_property
-    def plan(self) -> Plan:
-        """The plan that the later levels run on."""
+    def packed(self) -> Plan:
+        """The plan that the index is asked about: the reference's, if it is the one right plan."""
         if self.given_plan is not None:
             return self.given_plan
-        self.candidate.require(self.case.options)
+        case = self.case
+        self.candidate.require(case.topology, case.options)
         plan = self.reference_answer or self.answer
         if isinstance(plan, PlanRefused):
-            raise Unsupported(f"the plan is refused with {plan.code}")
+            if isinstance(self.usual_answer, Plan) and not is_corner(case):
+                raise Unsupported(
+                    f"the plan is refused with {plan.code}, and the reference has one"
+                )
+            raise Inapplicable(f"the plan is refused with {plan.code}")
         if self.reference_answer is None:
-            overlap = self.judge != "exact" or not prescribes_overlap(self.case)
-            check_plan(self.case.topology, self.case.options, plan, overlap=overlap)
+            overlap = self.judge != "exact" or not prescribes_overlap(case)
+            check_plan(case.topology, case.options, plan, overlap=overlap)
         return plan
+
+    @cached_property
+    def plan(self) -> Plan:
+        """The plan that events run on."""
+        plan, limits = self.packed, self.candidate.limits
+        if "equal_blocks" in limits and len({group.block_tokens for group in plan.groups}) > 1:
+            raise Inapplicable("the policy makes the block sizes unequal")
+        return with_state_slots(plan) if "state_slots" in limits else plan

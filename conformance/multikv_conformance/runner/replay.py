@@ -1,19 +1,24 @@
 """A case's events, replayed at one of the three levels that have any."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from functools import lru_cache, partial
 from typing import TYPE_CHECKING
 
 from multikv_conformance.backends.candidate import REFERENCE, THE_REFERENCE
 from multikv_conformance.cases.described import abilities_used, described_workload
-from multikv_conformance.judges.allocate import Lockstep, Parted, Stepped
+from multikv_conformance.declared import OWN_CHOICES
+from multikv_conformance.judges.allocate import Audited, Lockstep, Stepped
+from multikv_conformance.judges.following import Follower
 from multikv_conformance.judges.overlap import first_overlap
-from multikv_conformance.runner.auditing import KeptAudit, judge_workload
+from multikv_conformance.runner.auditing import KeptAudit, judge_workload, keeping_traces
 from multikv_conformance.runner.planned import Planned
 from multikv_conformance.trace.driver import Driver
-from multikv_conformance.verdict.finding import Mismatch, Notes, mismatch
-from multikv_contract import Batch, Case, Level, Plan, Unsupported
+from multikv_conformance.trace.recorder import with_own_choices
+from multikv_conformance.verdict.behaviours import kinds_of
+from multikv_conformance.verdict.finding import Inapplicable, Mismatch, Notes, differences, mismatch
+from multikv_contract import Batch, Case, Level, Plan
 from multikv_models.miniatures import MINIATURES
 
 if TYPE_CHECKING:
@@ -26,10 +31,10 @@ def replay(trial: Planned, level: Level) -> None:
     if level == "allocate" and (trial.case.workload or trial.candidate.backend.schedules):
         _play(trial)
     elif level == "allocate":
-        for _ in steps(trial):
+        for _ in steps(trial, trial.notes):
             pass
     elif first_overlap(trial.plan):
-        raise Unsupported("the plan's pages overlap, so no store accepts it")
+        raise Inapplicable("the plan's pages overlap, so no store accepts it")
     elif level == "store":
         store_checksums(trial)
     else:
@@ -41,33 +46,61 @@ def _play(trial: Planned) -> None:
     case, plan, backend = trial.case, trial.plan, trial.candidate.backend
     workload = case.workload or described_workload(case, plan)
     if lacking := abilities_used(case.options, workload) - {*backend.offer.abilities}:
-        raise Unsupported(f"the scheduler does not have the ability {min(lacking)}")
-    given, twin = (case.topology, plan, case.options, workload.serving), None
-    if not (backend.schedules or trial.candidate.own_block_ids or backend.part is REFERENCE):
-        twin = THE_REFERENCE.backend.scheduler(*given)
+        raise Inapplicable(f"the scheduler does not have the ability {min(lacking)}")
+    if _pins_own_answers(case, plan):
+        trial.notes.skipped["expect.allocate holds an allocator's answers, and no scheduler's"] += 1
+    given = case.topology, plan, case.options, workload.serving
+    reference = partial(THE_REFERENCE.backend.scheduler, *given)
+    own = backend.schedules or trial.candidate.own_block_ids
     try:
-        judge_workload(backend.scheduler(*given), workload, trial.notes, twin)
+        scheduler = backend.scheduler(*given)
+        header = scheduler.header
+        if own and not backend.schedules:
+            header = with_own_choices(header, case.options)
+        twin = None if own or backend.part is REFERENCE else reference()
+        audit = judge_workload(scheduler, header, workload, trial.notes, twin)
     except Mismatch as failure:
         failure.case = replace(case, source=None, events=(), workload=workload, expect=None)
         raise
+    if case.events and not OWN_CHOICES & {*trial.candidate.limits}:
+        with keeping_traces(None), suppress(Mismatch):  # no measure where a request outgrows it
+            usual = reference()
+            due = judge_workload(usual, usual.header, workload, Notes(), None)
+            kinds = [f"with {kind}" for kind in kinds_of(plan.groups)]
+            trial.notes.measure("reuse", kinds, audit.hit_tokens, due.hit_tokens)
+            trial.notes.measure("density", kinds, due.most_used, audit.most_used)
 
 
-def steps(trial: Planned) -> Iterator[tuple[int, Stepped]]:
+def _pins_own_answers(case: Case, plan: Plan) -> bool:
+    """Whether `expect.allocate` holds anything but the reference's choices."""
+    golden = (case.expect or {}).get("allocate")
+    if golden is None or case.source != "reference":
+        return golden is not None
+    driver = Driver(plan, REFERENCE.allocator(plan, case.options))
+    return any(differences(golden, [driver.apply(event).outcome for event in case.events]))
+
+
+def steps(trial: Planned, notes: Notes | None = None) -> Iterator[tuple[int, Stepped]]:
     """Judges the allocator on every event, and yields each step with its event's number."""
-    plan, options, exact = trial.plan, trial.case.options, not trial.candidate.own_block_ids
-    allocator = trial.candidate.backend.allocator(plan, options)
-    audit = partial(KeptAudit, notes=Notes())
-    lockstep = Lockstep(plan, options, allocator, audit, exact=exact)
-    golden = (trial.case.expect or {}).get("allocate")
-    try:
-        for number, event in enumerate(trial.case.events):
-            for stepped in lockstep.apply(event, golden[number] if golden else None):
-                yield number, stepped
-    except Parted:
-        trial.notes.skipped[
-            "the allocator made another valid choice, so later events were left"
-        ] += 1
-    lockstep.finish()
+    case, plan, candidate, notes = trial.case, trial.plan, trial.candidate, notes or Notes()
+    own = candidate.own_block_ids and not candidate.backend.schedules
+    allocator = candidate.backend.allocator(plan, case.options)
+    audited = Audited(plan, case.options, allocator, partial(KeptAudit, notes=notes), own=own)
+    judge: Follower | Lockstep
+    if own and not _pins_own_answers(case, plan):
+        judge = Follower(audited, candidate.limits, notes)
+    else:
+        golden = None if candidate.backend.schedules else (case.expect or {}).get("allocate")
+        judge = Lockstep(audited, golden)
+    for number, event in enumerate(case.events):
+        for stepped in judge.apply(number, event):
+            yield number, stepped
+    judge.finish()
+
+
+def _is_scripted(case: Case, number: int, stepped: Stepped) -> bool:
+    """Only then do a golden file's values describe it."""
+    return case.events[number] == Batch(stepped.chunks)
 
 
 def store_checksums(trial: Planned) -> list[list[int]]:
@@ -76,11 +109,11 @@ def store_checksums(trial: Planned) -> list[list[int]]:
 
     case = trial.case
     reads = TaggedReads(trial.candidate.backend, case.topology, case.options, trial.plan)
-    golden = None if trial.candidate.own_block_ids else (case.expect or {}).get("store")
+    golden = (case.expect or {}).get("store")
     sums: list[list[int]] = [[] for _ in case.events]
     for number, stepped in steps(trial):
         sums[number] = reads.run(stepped)
-        if golden and golden[number] != sums[number]:
+        if golden and _is_scripted(case, number, stepped) and golden[number] != sums[number]:
             rule = "The reads return the rows that the golden file recorded."
             field = "checksums of the caches"
             raise mismatch("store", stepped.subject, field, golden[number], sums[number], rule)
@@ -135,7 +168,10 @@ def _run_forward(trial: Planned, reference: "dict[Tokens, Tensor]") -> "ForwardR
     for number, stepped in steps(trial):
         last = run.run(stepped)
         for chunk, expected, got in zip(
-            stepped.chunks, golden[number] if golden else (), last, strict=False
+            stepped.chunks,
+            golden[number] if golden and _is_scripted(case, number, stepped) else (),
+            last,
+            strict=False,
         ):
             token = f"the last token of {chunk.request} at {stepped.subject}"
             compare_logits(torch.tensor(expected), got[: len(expected)], "the golden file", token)

@@ -16,7 +16,8 @@ from multikv_conformance.reports import text
 from multikv_conformance.reports.terminal import columns
 from multikv_conformance.runner.check import Check, saved
 from multikv_conformance.runner.explore import Exploration
-from multikv_conformance.verdict.finding import BEHAVIOURS, Notes
+from multikv_conformance.verdict.behaviours import BEHAVIOURS
+from multikv_conformance.verdict.finding import Notes
 from multikv_conformance.verdict.results import Result
 from multikv_models.miniatures import MINIATURES
 

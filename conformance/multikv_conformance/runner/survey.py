@@ -16,6 +16,7 @@ from multikv_conformance.runner.explore import Exploration
 from multikv_conformance.runner.planned import Judge
 from multikv_conformance.runner.trial import Trial
 from multikv_conformance.verdict.results import Result, Run
+from multikv_conformance.verdict.standing import exit_status
 from multikv_contract import BadInput, Level
 from multikv_contract.formats import read_cases
 
@@ -67,4 +68,4 @@ def main(topologies: int, life_cycles: int, judge: Judge, seed: int, failures: P
     except BadInput as error:
         raise click.UsageError(error.cause) from None
     click.echo(suite_report(run))
-    raise SystemExit(0 if run.passed else 1)
+    raise SystemExit(exit_status(run))

@@ -12,7 +12,7 @@ from multikv_conformance.judges.invariants import check_plan
 from multikv_conformance.judges.plan import compare_plan, with_absent_fields
 from multikv_conformance.measures import waste
 from multikv_conformance.runner.planned import Planned, prescribes_overlap
-from multikv_conformance.verdict.finding import Mismatch, Notes, mismatch
+from multikv_conformance.verdict.finding import Inapplicable, Mismatch, Notes, mismatch
 from multikv_contract import (
     LEVELS,
     Case,
@@ -52,8 +52,19 @@ class Trial(Planned):
             else:
                 from multikv_conformance.runner.replay import replay
 
+                if level == "forward":
+                    self.require_own_part()
                 replay(self, level)
         return self.notes
+
+    def require_own_part(self) -> None:
+        """A model that ran on the reference alone would say nothing of the backend."""
+        if self.candidate.serves_models:
+            return
+        if "plan" not in self.candidate.levels:
+            raise Inapplicable("no answer of the backend's takes part in a model")
+        if self.reference_answer is not None:  # the model runs on it, so it must be the backend's
+            replace(self, case=replace(self.case, source=None, expect=None)).run("plan")
 
     def failure_of(self, case: Case, level: Level) -> Mismatch | None:
         """How another case fails at this level, on the same candidate."""
@@ -72,7 +83,7 @@ class Trial(Planned):
                 check_plan(case.topology, case.options, answer)
                 self._check_waste(answer, case.expect["waste_at_most"])
         elif reference is None:
-            self.plan  # noqa: B018 - getting it applies the invariants
+            self._skip_overlap(self.packed)  # getting it applies the invariants
         else:
             expect = cast(dict[str, Any], plan_answer(reference))
             whole = {"plan": with_absent_fields(expect["plan"])} if "plan" in expect else expect
@@ -82,6 +93,17 @@ class Trial(Planned):
                 check_plan(
                     case.topology, case.options, answer, overlap=not prescribes_overlap(case)
                 )
+                self._skip_overlap(answer)
+
+    def _skip_overlap(self, plan: Plan) -> None:
+        """Pages that overlap are no pass, even where the policy's own rule asks for them."""
+        if prescribes_overlap(self.case):
+            try:
+                check_plan(self.case.topology, self.case.options, plan)
+            except Mismatch as failure:
+                if known := self.candidate.known_failure(self.case, failure.finding):
+                    raise Unsupported(known) from None
+                raise Inapplicable("the policy's own rule overlaps these pages") from None
 
     def _check_waste(self, plan: Plan, most: float) -> None:
         got = waste(self.case.topology, self.case.options, plan)
@@ -91,8 +113,8 @@ class Trial(Planned):
 
     def _judge_index(self) -> None:
         topology, expect = self.case.topology, self.case.expect or {}
-        index = self.candidate.backend.index(topology, self.plan)
-        reference = REFERENCE.index(topology, self.plan)
+        index = self.candidate.backend.index(topology, self.packed)
+        reference = REFERENCE.index(topology, self.packed)
         expected = expect.get("index") or index_answer(reference)
         with self._expecting({"index": expected}):
             compare_index(expected, index)

@@ -11,19 +11,21 @@ from typing import TYPE_CHECKING
 from multikv_conformance.backends.candidate import Candidate
 from multikv_conformance.cases.large import ARITHMETIC
 from multikv_conformance.cases.overlaps import MEMORY_BYTES, near_overlaps
+from multikv_conformance.cases.parts import parts, staged
 from multikv_conformance.cases.topologies import AWKWARD
 from multikv_conformance.cases.workloads import TIERED
 from multikv_conformance.golden.check import golden_trial
 from multikv_conformance.golden.shipped import shipped_cases
 from multikv_conformance.runner.check import Check
-from multikv_conformance.runner.cost import check_search, departures, needless_cost
+from multikv_conformance.runner.cost import check_search, measure_plan
 from multikv_conformance.runner.explore import Exploration
+from multikv_conformance.runner.named import Named
+from multikv_conformance.runner.several import several
 from multikv_conformance.runner.trial import Trial, levels_of
 from multikv_conformance.suite.settings import Settings
-from multikv_conformance.suite.share import named_cases, own_cases, usual_packing
+from multikv_conformance.suite.share import SHALLOW, named_cases, own_cases, swept_cases, usual
 from multikv_conformance.verdict.finding import Mismatch, Notes
-from multikv_contract import LEVELS, Level, Topology, Unsupported
-from multikv_models.miniatures import MINIATURES
+from multikv_contract import LEVELS, Level
 from multikv_models.own.config import shipped_miniatures
 
 if TYPE_CHECKING:
@@ -42,35 +44,51 @@ _OVERLAPS = 600
 
 
 def catalogue(candidate: Candidate, settings: Settings) -> list[Check]:
-    """Level by level, the small miniatures first. A level that is not implemented is one skip."""
+    """Level by level, the small miniatures first. What the candidate lacks has no check."""
     checks: list[Check] = []
-    for level in (level for level in LEVELS if level in (settings.levels or LEVELS)):
-        if level not in candidate.levels:
-            checks.append(Check(candidate, "all", level, "all", partial(_not_implemented, level)))
-        elif candidate.slow and level in ("plan", "index"):  # no kernel runs there
+    for level in candidate.levels:
+        if level not in (settings.levels or LEVELS):
             continue
-        elif settings.model is not None:
-            checks += _of_model(candidate, settings, level, settings.model)
+        if candidate.slow and level in ("plan", "index"):  # no kernel runs there
+            continue
+        if settings.model is not None:
+            found = list(_of_model(candidate, settings, level, settings.model))
         else:
-            checks += _named(candidate, settings, level)
-            if level == "index":
-                checks.append(
-                    Check(candidate, "awkward", level, "empty-group", partial(_stage, candidate))
-                )
-            checks += _arithmetic(candidate) if level == "store" else ()
-            checks += _refusals(candidate) if level == "store" and not candidate.slow else ()
-            checks += _golden(candidate, settings, level)
-            checks += _generated(candidate, settings, level)
-            checks += (
-                _workloads(candidate, settings)
-                if level == "allocate" and not candidate.slow
-                else ()
+            makers = (
+                _named,
+                _swept,
+                _stages,
+                _arithmetic,
+                _refusals,
+                _golden,
+                _generated,
+                _workloads,
             )
+            found = [check for make in makers for check in make(candidate, settings, level)]
+        checks += [replace(check, needs=_needs(candidate, settings, level)) for check in found]
     return checks
 
 
-def _not_implemented(level: Level) -> None:
-    raise Unsupported(f"the backend does not implement the level {level}")
+def _needs(candidate: Candidate, settings: Settings, level: Level) -> tuple[Level, ...]:
+    """The earlier levels that a check runs on. A named policy's plan is the reference's."""
+    used = {
+        "plan": settings.judge != "exact"
+        or "own" in candidate.policies
+        or (level == "forward" and not candidate.serves_models),
+        "index": level != "allocate",
+        "allocate": not candidate.backend.schedules,
+        "store": True,
+    }
+    return tuple(each for each in LEVELS[: LEVELS.index(level)] if used[each])
+
+
+def _swept(candidate: Candidate, settings: Settings, level: Level) -> Iterator[Check]:
+    def run(named: Named, notes: Notes) -> None:
+        replace(named.trial(candidate, settings.judge), notes=notes).run(level)
+
+    for row, cases in swept_cases(candidate, level):
+        runs = [partial(run, named) for named in cases]
+        yield Check(candidate, row, level, cases[0].name, partial(several, runs))
 
 
 def _named(candidate: Candidate, settings: Settings, level: Level) -> Iterator[Check]:
@@ -116,8 +134,7 @@ def _run(make_trial: Callable[[], Trial], level: Level) -> Notes:
     notes = trial.run(level)
     if level == "plan":
         check_search(trial)
-        notes.warnings += needless_cost(trial)
-        notes.departures += departures(trial)
+        measure_plan(trial, notes)
     return notes
 
 
@@ -132,59 +149,66 @@ def _without_reproducer(trial: Trial, level: Level = "store") -> Iterator[None]:
         raise
 
 
-def _stage(candidate: Candidate) -> None:
-    """The plan of a pipeline stage, on which a group has no member."""
-    whole = usual_packing(AWKWARD, candidate).trial(candidate)
-    with _without_reproducer(whole, "index"):
-        first, *others = whole.plan.groups
-        groups = (first, replace(first, caches=()), *others)
-        replace(whole, given_plan=replace(whole.plan, groups=groups)).run("index")
+def _stages(candidate: Candidate, settings: Settings, level: Level) -> Iterator[Check]:
+    """The plans of pipeline stages, on which some groups have no member."""
+
+    def run(named: Named) -> None:
+        whole = named.trial(candidate, settings.judge)
+        with _without_reproducer(whole, level):
+            first, *others = whole.packed.groups
+            groups = (first, replace(first, caches=()), *others)
+            replace(whole, given_plan=replace(whole.packed, groups=groups)).run(level)
+            for part in parts(whole.case.topology):
+                case = replace(whole.case, topology=part)
+                replace(whole, case=case, given_plan=staged(whole.packed, part)).run(level)
+
+    for topology in (AWKWARD, *SHALLOW) if level == "index" else ():
+        for named in usual(topology, candidate):
+            yield Check(candidate, topology.name, level, "empty-group", partial(run, named))
 
 
-def _arithmetic(candidate: Candidate) -> Iterator[Check]:
-    def run(topology: Topology, scenario: str) -> None:
+def _arithmetic(candidate: Candidate, settings: Settings, level: Level) -> Iterator[Check]:
+    def run(named: Named) -> None:
         from multikv_conformance.judges.arithmetic import check_arithmetic
         from multikv_conformance.runner.replay import steps
 
-        trial = replace(usual_packing(topology, candidate), scenario=scenario).trial(candidate)
+        trial = named.trial(candidate)
         with _without_reproducer(trial):
             stepped, narrows = (each for _, each in steps(trial)), not candidate.is_engine
             check_arithmetic(candidate.backend, trial.case, trial.plan, stepped, narrows=narrows)
 
-    for topology, scenario in ARITHMETIC:
-        yield Check(
-            candidate, topology.name, "store", "arithmetic", partial(run, topology, scenario)
-        )
+    for topology, scenario in ARITHMETIC if level == "store" else ():
+        for named in usual(topology, candidate, scenario=scenario):
+            yield Check(candidate, topology.name, level, "arithmetic", partial(run, named))
 
 
-def _refusals(candidate: Candidate) -> Iterator[Check]:
+def _refusals(candidate: Candidate, settings: Settings, level: Level) -> Iterator[Check]:
+    """The protocol promises an engine valid input."""
+
     def overlaps() -> None:
         from multikv_conformance.judges.refusals import check_overlap_refused
 
         for topology, plan in near_overlaps(_OVERLAPS):
             check_overlap_refused(candidate.backend, topology, plan, MEMORY_BYTES)
 
-    def slots() -> None:
+    def slots(named: Named) -> None:
         from multikv_conformance.judges.refusals import check_slots_refused
 
-        trial = replace(usual_packing(AWKWARD, candidate), scenario="short").trial(candidate)
+        trial = named.trial(candidate)
         case = trial.case
         with _without_reproducer(trial):
             check_slots_refused(candidate.backend, case.topology, case.options, trial.plan)
 
-    def run(check: Callable[[], None]) -> None:
-        if candidate.is_engine:
-            raise Unsupported("an engine is sent only valid input")
-        check()
-
-    yield Check(candidate, "awkward", "store", "overlapping-pages", partial(run, overlaps))
-    yield Check(candidate, "awkward", "store", "wrong-slots", partial(run, slots))
+    if level == "store" and not (candidate.slow or candidate.is_engine):
+        yield Check(candidate, "awkward", level, "overlapping-pages", overlaps)
+        for named in usual(AWKWARD, candidate, scenario="short"):
+            yield Check(candidate, "awkward", level, "wrong-slots", partial(slots, named))
 
 
 def _golden(candidate: Candidate, settings: Settings, level: Level) -> Iterator[Check]:
     if settings.judge == "exact" and not candidate.slow:
         for name, case in shipped_cases().items():
-            if level in levels_of(case):
+            if level in levels_of(case) and candidate.takes(case):
                 run = partial(golden_trial(case, candidate).run, level)
                 yield Check(candidate, case.topology.name, level, f"golden-{name}", run)
 
@@ -203,11 +227,15 @@ def _generated(candidate: Candidate, settings: Settings, level: Level) -> Iterat
         yield Check(candidate, "generated", level, f"part-{number}", run)
 
 
-def _workloads(candidate: Candidate, settings: Settings) -> Iterator[Check]:
+def _workloads(candidate: Candidate, settings: Settings, level: Level) -> Iterator[Check]:
     """On each family's topology, and on generated ones. A scheduler of its own gets far more."""
-    parts, generated, examples = _WORKLOADS[candidate.backend.schedules]
-    shallow = [miniature.topology for miniature in MINIATURES.values() if not miniature.deep]
-    rounds = range(parts * (5 if settings.thorough else 1))
+    if level != "allocate" or candidate.slow:
+        return
+    share, generated, examples = _WORKLOADS[candidate.backend.schedules]
+    shallow = [
+        topology for topology in SHALLOW if not topology.borrows
+    ]  # the generated are like it
+    rounds = range(share * (5 if settings.thorough else 1))
     rows = [*shallow, *[None] * generated]
     for seed, (part, (number, topology)) in enumerate(product(rounds, enumerate(rows))):
         exploration = Exploration(candidate, settings.judge, settings.seed * 1000 + seed)

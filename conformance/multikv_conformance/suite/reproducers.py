@@ -8,14 +8,17 @@ from pathlib import Path
 from multikv_conformance.runner.check import saved
 from multikv_conformance.suite.settings import Settings
 from multikv_conformance.verdict.results import Result
+from multikv_contract import Level
 
 
 def with_reproducers(results: list[Result], settings: Settings, folder: Path) -> Iterator[Result]:
-    """Saves each backend's first failure as a golden file."""
-    reported: list[str] = []
+    """Saves each backend's first failure as a golden file, and any other that is independent."""
+    reported: dict[str, set[Level]] = {}
     for result in results:
-        if result.status == "failed" and not result.again and result.backend not in reported:
-            reported.append(result.backend)
+        levels = reported.get(result.backend, set())
+        is_new = result.finding and levels.isdisjoint((*result.needs, result.finding.level))
+        if result.status == "failed" and result.finding and is_new and not result.again:
+            reported[result.backend] = levels | {result.level, result.finding.level}
             if result.reproducer is None:
                 options = ["--case", result.case, "--seed", str(settings.seed)]
                 options += ["--thorough"] if settings.thorough else []
@@ -24,6 +27,7 @@ def with_reproducers(results: list[Result], settings: Settings, folder: Path) ->
                     result, again=shlex.join(["multikv", "check", *result.arguments, *options])
                 )
             else:
-                suffix = f"-{len(reported)}" if len(reported) > 1 else ""
+                number = list(reported).index(result.backend) + 1
+                suffix = f"-{number}" if number > 1 else ""
                 result = saved(result, folder / f"{result.row}-{result.level}{suffix}.json")
         yield result

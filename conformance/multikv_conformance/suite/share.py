@@ -1,9 +1,10 @@
 """The named cases that a run takes: more if it is thorough, and fewer if its backend is slow."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from itertools import product
-from typing import cast, get_args
+from typing import Any, get_args
 
 from multikv_conformance.backends.candidate import REFERENCE, Candidate
 from multikv_conformance.cases.buckets import (
@@ -13,16 +14,20 @@ from multikv_conformance.cases.buckets import (
     EVERY_RESIZING,
     HARD_TO_PACK,
 )
+from multikv_conformance.cases.keys import LONG_BLOCK, LONG_KEYS, WEAK_KEYS
 from multikv_conformance.cases.large import LONG, MANY, VAST, VAST_MAX_LEN
 from multikv_conformance.cases.limits import LIMITS
+from multikv_conformance.cases.parts import parts
+from multikv_conformance.cases.pressure import PRESSURE, small_models
 from multikv_conformance.cases.scenarios import SCENARIOS
 from multikv_conformance.cases.topologies import AWKWARD, FAR_APART, ONE_TOKEN, PROMOTED
+from multikv_conformance.declared import within
 from multikv_conformance.runner.named import Named, with_equal_pages
+from multikv_conformance.verdict.finding import Inapplicable
 from multikv_contract import Layout, Level, Policy, Topology
 from multikv_models.miniatures import MINIATURES
 from multikv_reference.optimal import MOST_CACHES
 
-_POLICIES: tuple[Policy, ...] = ("published", "vllm", "optimal")
 # Triton's interpreter runs the four ways of batching on each family, and each other scenario once.
 _INTERPRETED = {
     "glm-miniature": ("whole-prefill", "chunked-prefill", "decode", "ragged", "snapshot"),
@@ -34,18 +39,34 @@ _INTERPRETED = {
 # A user's model with more caches than this is deep: it runs these, and `mixed` under one packing.
 _FEW_CACHES = 16
 _LIFE_CYCLE = ("chunked-prefill", "prefix-hit", "preemption")
+_KEYED = ("all-equal", "all-state-equal", "all-window-unequal")
+_RULES = (
+    Named(EVERY_PROMOTION, "vllm", "layer", options={"hybrid": False}),
+    Named(EVERY_CUT, "vllm", "block"),
+    Named(EVERY_RESIZING, "vllm", "pools"),
+    Named(EQUAL_PAGES, "vllm", "block"),
+    Named(HARD_TO_PACK, "optimal", options={"max_groups": 5}),
+)
+SHALLOW = [miniature.topology for miniature in MINIATURES.values() if not miniature.deep]
 
 
 def named_cases(candidate: Candidate, thorough: bool, level: Level) -> Iterator[Named]:
     if level in ("allocate", "store"):
         for story in ("chunked-prefill", "neighbours"):
-            yield Named(PROMOTED, "vllm", scenario=story, options={"hybrid": False})
+            promoted = Named(PROMOTED, "vllm", scenario=story, options={"hybrid": False})
+            yield from _inside(promoted, candidate)
         if "vllm" not in candidate.policies:
-            yield replace(usual_packing(PROMOTED, candidate), scenario="chunked-prefill")
-        yield replace(usual_packing(FAR_APART, candidate), scenario="chunked-prefill", requests=1)
+            yield from usual(PROMOTED, candidate, scenario="chunked-prefill")
+        yield from usual(FAR_APART, candidate, scenario="chunked-prefill", requests=1)
     rows = {name: miniature.topology for name, miniature in MINIATURES.items()}
     for row, topology in (rows if level == "forward" else rows | {"awkward": AWKWARD}).items():
-        packings = _judged_packings(topology, candidate, level)
+        packings = _judged_packings(topology, candidate)
+        if (
+            level == "forward"
+            and packings
+            and len(packings[0].topology.caches) < len(topology.caches)
+        ):
+            continue  # the model needs a kind of cache that the backend lacks
         if level in ("plan", "index"):
             yield from packings
             continue
@@ -58,21 +79,41 @@ def named_cases(candidate: Candidate, thorough: bool, level: Level) -> Iterator[
                 yield replace(packing, scenario=scenario)
     yield from () if candidate.slow else _large_cases(candidate, level)
     if level == "allocate" and not candidate.slow:
-        yield from (
-            Named(ONE_TOKEN, scenario=story) for story in ("near-misses", "fading", "ragged")
-        )
-    if level == "plan":
-        yield Named(EVERY_PROMOTION, "vllm", "layer", options={"hybrid": False})
-        yield Named(EVERY_CUT, "vllm", "block")
-        yield Named(EVERY_RESIZING, "vllm", "pools")
-        yield Named(EQUAL_PAGES, "vllm", "block")
-        yield Named(HARD_TO_PACK, "optimal", options={"max_groups": 5})
+        for story in ("near-misses", "fading", "ragged"):
+            yield from usual(ONE_TOKEN, candidate, scenario=story)
+        yield from usual(LONG_BLOCK, candidate, scenario=LONG_KEYS, label="weak-keys")
+        for topology, story in product(SHALLOW, ("prefix-hit", "eviction", "mixed")):
+            even = within(topology, ["equal_blocks"])
+            yield from usual(even, candidate, scenario=story, label=f"{story}-equal")
+    for named in _RULES if level == "plan" else ():
+        yield from _inside(named, candidate)
+
+
+def swept_cases(candidate: Candidate, level: Level) -> Iterator[tuple[str, list[Named]]]:
+    """Rows of checks of many small cases. A check takes the name of its first case."""
+    if candidate.slow or level == "forward":
+        return
+    for topology in SHALLOW:
+        story = {"allocate": "mixed", "store": "short"}.get(level)
+        packings: dict[str, list[Named]] = {}
+        for part in list(parts(topology))[:: 3 if level == "store" else 1]:
+            for named in _packings(part, candidate)[: 1 if story else None]:
+                if named.policy != "optimal":
+                    named = replace(named, scenario=story, label=topology.name)
+                    packings.setdefault(named.name, []).append(named)
+        yield from (("parts", cases) for cases in packings.values())
+    stories = PRESSURE | {"weak-keys": WEAK_KEYS}
+    for topology, story in product(small_models() if level == "allocate" else (), stories):
+        if story != "weak-keys" or topology.name in _KEYED:
+            for named in usual(topology, candidate, label=f"{story}-{topology.name}"):
+                if named.topology == topology:
+                    yield "pressure", [replace(named, scenario=each) for each in stories[story]]
 
 
 def own_cases(
     topology: Topology, candidate: Candidate, thorough: bool, level: Level
 ) -> Iterator[Named]:
-    packings = _judged_packings(topology, candidate, level)
+    packings = _judged_packings(topology, candidate)
     if level in ("plan", "index"):
         yield from packings
         return
@@ -93,57 +134,62 @@ def _large_cases(candidate: Candidate, level: Level) -> Iterator[Named]:
         for packing in _packings(VAST, candidate):
             yield replace(packing, options={"max_len": VAST_MAX_LEN})
     if level in ("plan", "index"):
-        yield usual_packing(MANY, candidate)
+        yield from usual(MANY, candidate)
     if level == "allocate":
         for topology, story in ((VAST, "crowd"), (LONG, "long-context"), (LONG, "long-prefix")):
-            yield replace(usual_packing(topology, candidate), scenario=story)
+            yield from usual(topology, candidate, scenario=story)
     if level in ("allocate", "store"):
-        yield replace(usual_packing(AWKWARD, candidate), scenario="crowd")
+        yield from usual(AWKWARD, candidate, scenario="crowd")
 
 
-def usual_packing(topology: Topology, candidate: Candidate) -> Named:
-    return _packings(topology, candidate)[0]
+def usual(topology: Topology, candidate: Candidate, **fields: Any) -> list[Named]:
+    """Under the candidate's first packing; or no case, if it lacks every kind of cache here."""
+    return [replace(named, **fields) for named in _packings(topology, candidate)[:1]]
 
 
 def _packings(topology: Topology, candidate: Candidate) -> list[Named]:
-    """Every policy and layout; first those that the candidate has, for the first is the usual."""
-    policies = (*_POLICIES, "own") if "own" in candidate.policies else _POLICIES
+    """Every policy and layout that the candidate has, on the nearest topology in its limits."""
     packings = []
-    for policy, layout in product(policies, cast(tuple[Layout, ...], get_args(Layout))):
-        uniform = layout == "layer" or (policy == "vllm" and layout == "pools")
-        packings.append(Named(with_equal_pages(topology) if uniform else topology, policy, layout))
-    return sorted(packings, key=lambda named: not _has(candidate, named))
-
-
-def _judged_packings(topology: Topology, candidate: Candidate, level: Level) -> list[Named]:
-    """Where the reference has no `optimal` plan of so many caches, that is one skip."""
-    packings = _packings(topology, candidate)
-    if candidate.backend.part is REFERENCE and len(topology.caches) > MOST_CACHES:
-        return [p for p in packings if p.policy != "optimal" or level == "plan"]
+    for policy, layout in product(get_args(Policy), get_args(Layout)):
+        for named in _inside(Named(topology, policy, layout), candidate):
+            uniform = layout == "layer" or (policy == "vllm" and layout == "pools")
+            padded = with_equal_pages(named.topology) if uniform else named.topology
+            packings.append(replace(named, topology=padded))
     return packings
 
 
-def _has(candidate: Candidate, named: Named) -> bool:
-    return named.policy in candidate.policies and named.layout in candidate.layouts
+def _judged_packings(topology: Topology, candidate: Candidate) -> list[Named]:
+    """The reference has no `optimal` plan of many caches."""
+    packings = _packings(topology, candidate)
+    is_reference = candidate.backend.part is REFERENCE or "plan" not in candidate.levels
+    if is_reference and len(topology.caches) > MOST_CACHES:
+        return [named for named in packings if named.policy != "optimal"]
+    return packings
 
 
-def _is_wanted(row: str, level: Level, scenario: str, usual: bool, every: bool, slow: bool) -> bool:
+def _inside(named: Named, candidate: Candidate) -> Iterator[Named]:
+    if named.policy in candidate.policies and named.layout in candidate.layouts:
+        with suppress(Inapplicable):
+            yield replace(named, topology=within(named.topology, candidate.limits))
+
+
+def _is_wanted(row: str, level: Level, scenario: str, first: bool, every: bool, slow: bool) -> bool:
     """Every scenario runs under the usual packing, and `mixed` under every packing.
 
     The costly levels take less than that, unless the run is thorough.
     """
     deep = row in MINIATURES and MINIATURES[row].deep
-    if slow and (deep or not usual):
+    if slow and (deep or not first):
         return False
     if every:
-        return usual or scenario == "mixed" or not deep
+        return first or scenario == "mixed" or not deep
     if slow and level == "forward":
         return scenario in _INTERPRETED[row]
     if level == "store" and (deep or (slow and row != "awkward")):
-        return usual and scenario == "short"
+        return first and scenario == "short"
     if slow or (deep and level != "allocate") or (level == "store" and row != "awkward"):
-        return usual and scenario == "mixed"
-    return usual or scenario == "mixed"
+        return first and scenario == "mixed"
+    return first or scenario == "mixed"
 
 
 def _is_limit_wanted(row: str, level: Level, scenario: str, packing: int, every: bool) -> bool:

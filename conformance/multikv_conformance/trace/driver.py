@@ -122,10 +122,14 @@ def _unpadded(row: list[int]) -> list[int]:
     return row
 
 
-def event_name(number: int, event: Event) -> str:
-    """
-    >>> event_name(3, Free("a"))
-    'event 3 (free a)'
+def event_name(number: int, event: Event, *, scripted: bool = True) -> str:
+    """An event that is not `scripted` was sent on the way to that of this number, or in its place.
+
+    >>> event_name(3, Free("a")), event_name(3, Free("a"), scripted=False)
+    ('event 3 (free a)', 'for event 3 (free a)')
     """
     names = [c.request for c in event.chunks] if isinstance(event, Batch) else [event.request]
-    return f"event {number} ({event.op} {', '.join(listed(names, _MOST_NAMED))})"
+    return (
+        "for " * (not scripted)
+        + f"event {number} ({event.op} {', '.join(listed(names, _MOST_NAMED))})"
+    )

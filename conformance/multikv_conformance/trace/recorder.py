@@ -1,28 +1,52 @@
 """An allocator's answers as a trace."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from multikv_conformance.trace.driver import Answer, Driver
 from multikv_contract import Batch, Fork, Free, Options, Plan, Preempt, Rollback, trace
 from multikv_reference import tracing
-from multikv_reference.sizes import pool_of
+from multikv_reference.sizes import ceil_div, pool_of
+
+
+def with_own_choices(header: trace.Header, options: Options) -> trace.Header:
+    """An allocator may reserve blocks that no table shows, and release others a step late.
+
+    Its reuse is measured against the reference's.
+    """
+    groups = []
+    for group in header.groups:
+        late = ceil_div(options.step_tokens, group.block_tokens) * (
+            group.keep in ("window", "chunk")
+        )
+        groups.append(replace(group, most_blocks=group.most_blocks and group.most_blocks + late))
+    return replace(header, groups=tuple(groups), late_free=True, reuse=None)
+
+
+def _by_pool(counts: list[tuple[int, int]], pick: Callable[[int, int], int]) -> tuple[int, ...]:
+    found: dict[int, int] = {}
+    for pool, count in counts:
+        found[pool] = pick(found.get(pool, count), count)
+    return tuple(found[pool] for pool in sorted(found))
 
 
 class Recorder:
     """A `scheduled` allocator may hold a hit only from the first step on, and restart a ring.
 
-    `fresh` are the last step's (group, block) that hold nothing yet. `taken` counts all so far.
+    `fresh` are the last step's (group, block) that hold nothing yet.
     """
 
-    def __init__(self, plan: Plan, options: Options, driver: Driver, *, scheduled: bool) -> None:
+    def __init__(
+        self, plan: Plan, options: Options, driver: Driver, *, own: bool, scheduled: bool
+    ) -> None:
         self._plan, self._driver = plan, driver
         groups = tracing.groups(plan, options)
         groups = tuple(replace(g, restarts=scheduled and g.keep == "ring") for g in groups)
         self.header = trace.Header(pools=tracing.pools(plan), groups=groups)
+        self.header = with_own_choices(self.header, options) if own else self.header
+        self._homes = [group.pool for group in groups]
         self.tables: tracing.Tables = {}
         self.fresh: list[tuple[int, int]] = []
-        self.taken = 0
 
     def records(self, answer: Answer) -> Iterator[trace.Record]:
         """The driver has recorded the answer."""
@@ -35,10 +59,9 @@ class Recorder:
             for name in driver.requests
         }
         yield from tracing.changed_tables(before, self.tables)
-        for number in range(len(driver.groups) if len(self.header.pools) == 1 else 1):
-            free = answer.outcome["free"][number:][: len(self.header.pools)]
-            if number == 0 or free[0] != answer.outcome["free"][0]:  # groups of one pool disagree
-                yield trace.Free(tuple(free))
+        counts = list(zip(self._homes, answer.outcome["free"], strict=True))
+        for agreed in dict.fromkeys(_by_pool(counts, pick) for pick in (min, max)):
+            yield trace.Free(agreed)  # twice, if the groups of one pool disagree
 
     def _event(self, answer: Answer) -> Iterator[trace.Record]:
         match event := answer.event:
@@ -59,7 +82,6 @@ class Recorder:
         plan, step, before = self._plan, answer.step, self.tables
         assert step is not None
         during = tracing.step_tables(batch.chunks, step)
-        self.taken += len(step.copies) + len(tracing.fresh_blocks(plan, before, during, step))
         pairs = zip(during.items(), step.starts, strict=True)
         held = {name: now for (name, now), start in pairs if any(before[name]) or not start}
         self.fresh = tracing.fresh_blocks(plan, before, held, step)

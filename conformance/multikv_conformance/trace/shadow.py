@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from multikv_contract import BadInput, trace
 
 SPOILT, SCRATCH = -1, -2  # in place of a tag: what a failed load left, and a drafter or padding
-_STORY, _RECENT = 4, 16
+_STORY = 4
 
 # The group, the prefix's tag, the token's position, its writer, and the next prefix's tag.
 Cell = tuple[int, int, int, str, int | None]
@@ -115,7 +115,9 @@ class Shadow:
         self.held = [0] * len(header.pools)  # blocks that a request or a transfer holds
         self.taken = [0] * len(header.pools)  # how often one that nobody held was taken
         self.touched: dict[Block, None] = {}  # blocks with a new holder, for the judges to clear
-        self.released: deque[Block] = deque(maxlen=_RECENT)
+        self.released: dict[Block, None] = {}  # since the last count of free blocks
+        self.shared = 0  # how often a block that had a holder gained another
+        self.evicted: dict[int, None] = {}  # the last tags of blocks that went to other prefixes
         self.steps = self.done = 0
         self.place = ""
 
@@ -157,6 +159,8 @@ class Shadow:
             if new is not None:
                 if self.hold(new, 1):
                     new.story.append(f"{self.now}: {live.name} took it")
+                    self._note_eviction(new, live)
+                self.shared += any(name != live.name for name, _, _ in new.holders)
                 new.holders.add((live.name, group, column))
                 self.touched[new] = None
         for column, old, new in changes:
@@ -181,6 +185,14 @@ class Shadow:
             self.taken[block.pool] += change > 0
         return alone
 
+    def _note_eviction(self, block: Block, live: Live) -> None:
+        if block.cells:
+            _, tag, position, _, _ = next(reversed(block.cells.values()))
+            if live.tags[position + 1 : position + 2] != [tag]:
+                if len(self.evicted) > len(self.blocks):
+                    self.evicted = dict.fromkeys(list(self.evicted)[len(self.evicted) // 2 :])
+                self.evicted[tag] = None
+
     def _let_go(self, block: Block, live: Live, group: int, column: int) -> None:
         block.holders.discard((live.name, group, column))
         self.hold(block, -1)
@@ -191,7 +203,7 @@ class Shadow:
                 block.busy, block.user = live.step, live.name
             flying = f" while step {block.busy} was in flight" * (block.busy > self.done)
             block.story.append(f"{self.now}: {live.name} released it{flying}")
-            self.released.append(block)
+            self.released[block] = None
 
 
 def first_seen(group: trace.Group, position: int) -> int:

@@ -1,18 +1,13 @@
 """What a judge reports: the first thing that differs, both values, and the rule."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import zip_longest
 
-from multikv_contract import Case, Level, MultikvError
+from multikv_contract import Case, Level, MultikvError, Unsupported
 
 Path = tuple[str | int, ...]
-BEHAVIOURS = (  # of a trace
-    *("requests", "steps", "overlapped steps", "padded steps", "hits", "lost hits", "copies"),
-    *("preemptions", "aborts", "rejected drafts", "lookahead slots", "zeroed blocks"),
-    *("loads", "failed loads", "sends", "resets"),
-)
 
 
 @dataclass(frozen=True)
@@ -34,19 +29,33 @@ class Finding:
 class Notes:
     """What a check saw on its way: behaviours, and the reasons for cases that it left out.
 
-    `departures` say how a valid plan differs from its policy's.
+    `departures` say how a valid plan differs from its policy's. `got` and `due` hold the two
+    terms of each ratio to the reference, under `measure: subject`.
     """
 
     seen: Counter[str] = field(default_factory=Counter)
     skipped: Counter[str] = field(default_factory=Counter)
     warnings: list[str] = field(default_factory=list)
     departures: list[str] = field(default_factory=list)
+    got: Counter[str] = field(default_factory=Counter)
+    due: Counter[str] = field(default_factory=Counter)
+
+    def measure(self, measure: str, subjects: Iterable[str], got: int, due: int) -> None:
+        for subject in subjects:
+            self.got[f"{measure}: {subject}"] += got
+            self.due[f"{measure}: {subject}"] += due
 
     def add(self, other: "Notes") -> None:
         self.seen.update(other.seen)
         self.skipped.update(other.skipped)
         self.warnings += other.warnings
         self.departures += other.departures
+        self.got.update(other.got)
+        self.due.update(other.due)
+
+
+class Inapplicable(Unsupported):
+    """A skip that is no fault of the backend's, and so no gap."""
 
 
 class Mismatch(MultikvError):

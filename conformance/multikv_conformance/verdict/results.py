@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 from importlib.metadata import PackageNotFoundError, version
 from typing import Literal
 
-from multikv_conformance.verdict.finding import Finding, Mismatch, Notes
+from multikv_conformance.verdict.finding import Finding, Inapplicable, Mismatch, Notes
 from multikv_contract import LEVELS, Case, Level, Unsupported
 
 Status = Literal["passed", "failed", "skipped", "known", "fixed"]
@@ -21,6 +21,7 @@ class Result:
     """One check of one backend. `known` is a listed failure, and `fixed` a listed one that passed.
 
     `reproducer` is the failing case until it is saved, and `again` the command that then runs it.
+    An `excused` skip is no gap. `needs` are the backend's earlier levels that the check runs on.
     """
 
     backend: str
@@ -36,6 +37,8 @@ class Result:
     notes: Notes = field(default_factory=Notes)
     seconds: float = 0.0
     order: int = 0
+    excused: bool = False
+    needs: tuple[Level, ...] = ()
 
     @property
     def case(self) -> str:
@@ -47,7 +50,9 @@ class Result:
         try:
             result = replace(self, notes=check() or Notes())
         except Unsupported as skip:
-            result = replace(self, status="skipped", reason=str(skip))
+            result = replace(
+                self, status="skipped", reason=str(skip), excused=isinstance(skip, Inapplicable)
+            )
         except Mismatch as failure:
             result = replace(
                 self, status="failed", finding=failure.finding, reproducer=failure.case
@@ -61,9 +66,24 @@ class Result:
 
 @dataclass(frozen=True)
 class Scope:
-    """What a run set out to judge of one backend."""
+    """What a run set out to judge of one backend, and what was amiss before any check ran.
+
+    levels: those of which some answer must be judged.
+    miniatures: the rows of which one must run.
+    due: behaviours that apply to it. declared: those that it says it has.
+    lacks: what it declares that it does not have.
+    optional: it gets only a share of the checks, which may be none.
+    """
 
     backend: str
+    levels: tuple[Level, ...] = ()
+    miniatures: tuple[str, ...] = ()
+    due: tuple[str, ...] = ()
+    declared: tuple[str, ...] = ()
+    lacks: tuple[str, ...] = ()
+    doubts: tuple[str, ...] = ()
+    gaps: tuple[str, ...] = ()
+    optional: bool = False
 
 
 @dataclass(frozen=True)
@@ -83,31 +103,13 @@ class Run:
 
     @property
     def backends(self) -> list[str]:
-        return list(dict.fromkeys(result.backend for result in self.results))
+        names = [scope.backend for scope in self.scopes] + [r.backend for r in self.results]
+        return list(dict.fromkeys(names))
 
     @property
     def findings(self) -> list[Result]:
         """The failures that are shown in full."""
         return [result for result in self.results if result.again]
-
-    @property
-    def checked_nothing(self) -> bool:
-        return not set(self.totals) - {"skipped"}
-
-    @property
-    def passed(self) -> bool:
-        return not self.totals["failed"] and not self.checked_nothing
-
-    def skips(self) -> Counter[tuple[str, str]]:
-        """How many checks each backend skipped for each reason."""
-        return Counter((r.backend, r.reason) for r in self.results if r.status == "skipped")
-
-    def notes_of(self, backend: str) -> Notes:
-        notes = Notes()
-        for result in self.results:
-            if result.backend == backend:
-                notes.add(result.notes)
-        return notes
 
     def table(self, backend: str) -> dict[str, list[Counter[Status]]]:
         """For each row, the statuses at each level."""
@@ -124,17 +126,13 @@ def blocked_by(level: Level) -> str:
 
 
 def without_cascades(results: list[Result]) -> list[Result]:
-    """Once a backend fails at a level, its failures at later levels say nothing new."""
-    first: dict[str, int] = {}
-    for result in results:
-        if result.status == "failed":
-            rank = LEVELS.index(result.level)
-            first[result.backend] = min(rank, first.get(result.backend, rank))
+    """A failure says nothing new if a level that it runs on has failed on the same row."""
+    failed = {(r.backend, r.row, r.level) for r in results if r.status == "failed"}
     kept = []
     for result in results:
-        rank = first.get(result.backend, len(LEVELS))
-        if result.status == "failed" and LEVELS.index(result.level) > rank:
-            reason = blocked_by(LEVELS[rank])
+        causes = [level for level in result.needs if (result.backend, result.row, level) in failed]
+        if result.status == "failed" and causes:
+            reason = blocked_by(causes[0])
             result = replace(result, status="skipped", reason=reason, finding=None, reproducer=None)
         kept.append(result)
     return kept

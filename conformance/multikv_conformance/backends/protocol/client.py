@@ -7,7 +7,7 @@ from multikv_conformance.backends.protocol import VERSION
 from multikv_conformance.backends.protocol.allocate import open_allocator
 from multikv_conformance.backends.protocol.connection import Connection
 from multikv_conformance.backends.protocol.failure import ProtocolError
-from multikv_conformance.backends.protocol.fields import Field, Word
+from multikv_conformance.backends.protocol.fields import Field
 from multikv_conformance.backends.protocol.index import AskedIndex, ListedIndex, index_json
 from multikv_conformance.backends.protocol.messages import in_full, topology_json
 from multikv_conformance.backends.protocol.scheduler import EngineScheduler
@@ -74,6 +74,7 @@ class EngineBackend:
             self.policies = _known_or_all(hello["policies"], _NAMED_POLICIES)
             self.layouts = _known_or_all(hello["layouts"], get_args(Layout))
         self.block_ids = hello["block_ids"].value
+        self.limits = hello["limits"].texts() if hello["limits"] else ()
         self._features = hello["features"].texts() if hello["features"] else ()
         if "scheduler" in self._features:
             self.scheduler = self._scheduler
@@ -93,9 +94,9 @@ class EngineBackend:
         fields = {"topology": topology_json(topology, self._features), "plan": in_full(plan)}
         answer = self.connection.ask("index", fields)
         if "accessors" not in self._features:
-            return ListedIndex(answer, topology, plan)
+            return ListedIndex(answer, topology, plan, self.limits)
         untold = {} if "borrows" in self._features else topology.borrows
-        return AskedIndex(answer, topology, plan, self.connection, untold)
+        return AskedIndex(answer, topology, plan, self.limits, self.connection, untold)
 
     def allocator(self, plan: Plan, options: Options) -> Allocator:
         return open_allocator(self.connection, plan, options)
@@ -146,14 +147,14 @@ class EngineBackend:
         self.connection.close()
 
 
-def _known(declared: Field, words: Sequence[Word]) -> tuple[Word, ...]:
-    """Other words may be a later release's, and are ignored."""
+def _known(declared: Field, words: Sequence[str]) -> tuple[str, ...]:
+    """Other words may be a later release's, so they are only a gap."""
     known = tuple(word for word in words if word in declared.texts())
     if not known:
         raise declared.wrong(f"some of {', '.join(words)}")
-    return known
+    return (*known, *(word for word in declared.texts() if word not in known))
 
 
-def _known_or_all(declared: Field, words: Sequence[Word]) -> tuple[Word, ...]:
+def _known_or_all(declared: Field, words: Sequence[str]) -> tuple[str, ...]:
     known = [word for word in words if declared and word in declared.texts()]
     return tuple(known or words)

@@ -12,6 +12,7 @@ from multikv_conformance.backends.protocol.messages import (
     read_table,
     tables_json,
 )
+from multikv_conformance.declared import OPTIONAL_COUNTS
 from multikv_contract import (
     Container,
     Entry,
@@ -40,14 +41,20 @@ def index_json(index: Index) -> dict[str, Any]:
 class ListedIndex:
     """The counts and entries that an engine listed. Every accessor follows from them."""
 
-    def __init__(self, answer: Field, topology: Topology, plan: Plan) -> None:
+    size: int
+    num_groups: int
+    num_published_groups: int
+    num_paged_groups: int
+    num_paged: int
+    num_recurrent: int
+
+    def __init__(
+        self, answer: Field, topology: Topology, plan: Plan, limits: Sequence[str]
+    ) -> None:
         counts = answer.about("counts")
-        self.size = counts["size"].count()
-        self.num_groups = counts["num_groups"].count()
-        self.num_published_groups = counts["num_published_groups"].count()
-        self.num_paged_groups = counts["num_paged_groups"].count()
-        self.num_paged = counts["num_paged"].count()
-        self.num_recurrent = counts["num_recurrent"].count()
+        for name in COUNTS:
+            if name not in OPTIONAL_COUNTS or f"no_{name}" not in limits:
+                setattr(self, name, counts[name].count())
         planned = dict(enumerate(name for group in plan.groups for name in group.caches))
         self.entries = [
             _entry(entry.about(planned.get(flat, f"flat index {flat}")))
@@ -98,10 +105,11 @@ class AskedIndex(ListedIndex):
         answer: Field,
         topology: Topology,
         plan: Plan,
+        limits: Sequence[str],
         connection: Connection,
         borrows: dict[str, str],
     ) -> None:
-        super().__init__(answer, topology, plan)
+        super().__init__(answer, topology, plan, limits)
         self._connection, self._borrows = connection, borrows
         self._resolved: dict[str, Location] = {}
 

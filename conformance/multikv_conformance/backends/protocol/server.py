@@ -124,12 +124,13 @@ class Server:
             "features": ["accessors", "borrows", *["scheduler"] * self._backend.schedules],
         }
         hello |= in_full(self._backend.offer) if self._backend.schedules else {}
+        hello |= {"limits": candidate.limits} if candidate.limits else {}
         return hello | ({"block_ids": "own"} if candidate.own_block_ids else {})
 
     def plan(self, request: Field) -> Result:
         topology = record(request, "topology", Topology)
         options = record(request, "options", Options)
-        self._candidate.require(options)
+        self._candidate.require(topology, options)
         plan = self._backend.plan(topology, options)
         check_integers(plan)
         return dict(in_full(plan))

@@ -43,7 +43,9 @@ class VllmBackend:
         return VllmScheduler(self._vllm, topology, plan, options, serving)
 
     def known_failure(self, case: Case, finding: Finding) -> str | None:
-        kind = None if self.strict else kind_in_workload(case, finding, self.scheduler)
+        if self.strict:
+            return None
+        kind = known.kind_in_plan(case, finding) or kind_in_workload(case, finding, self.scheduler)
         return kind and str(known.KnownFailure(kind))
 
 

@@ -13,7 +13,9 @@ from pathlib import Path
 from multikv_conformance.answers import plan_answer
 from multikv_conformance.backends.candidate import REFERENCE
 from multikv_conformance.measures import has_slack
+from multikv_conformance.verdict.finding import Finding
 from multikv_contract import (
+    Case,
     IncompatiblePages,
     LatentCache,
     Options,
@@ -80,6 +82,12 @@ def recognising(planner: Planner, topology: Topology, options: Options) -> Plan:
     if isinstance(answer, PlanRefused):
         raise answer
     return answer
+
+
+def kind_in_plan(case: Case, finding: Finding) -> str | None:
+    aligns = {cache.stride_align for cache in case.topology.caches}
+    overlaps = finding.rule.startswith("Invariant 4") and case.options.layout == "layer"
+    return "overlapping-strides" if overlaps and len(aligns) > 1 else None
 
 
 def _answer(planner: Planner, topology: Topology, options: Options) -> Plan | PlanRefused:
