@@ -16,9 +16,10 @@ from multikv_models.miniatures import MINIATURES, TOP_ROWS
 from multikv_reference.allocate import ListAllocator
 
 SHALLOW = [name for name, miniature in MINIATURES.items() if not miniature.deep]
+SPARSE = [name for name in MINIATURES if name != "gemma-miniature"]
 
 
-@pytest.mark.parametrize("name", MINIATURES)
+@pytest.mark.parametrize("name", SPARSE)
 def test_no_top_k_is_a_near_tie(name, monkeypatch):
     """Otherwise rounding could change a selection, and fail a correct backend."""
     miniature, margins, topk = MINIATURES[name], [], torch.Tensor.topk
@@ -56,6 +57,7 @@ ONLY = [
     ("glm-miniature", "snapshot", ["state snapshot", "hit on state"]),
     ("qwen-miniature", "snapshot", ["state snapshot", "hit on state"]),
     ("deepseek-miniature", "snapshot", ["hit on window", "window released"]),
+    ("gemma-miniature", "snapshot", ["hit on window", "window released"]),
     ("glm-ring", "prefix-hit", ["hit on ring", "copy of ring", "ring wrapped"]),
     ("qwen-ring", "fork", ["copy of ring", "copy of state"]),
 ]

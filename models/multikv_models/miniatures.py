@@ -125,9 +125,45 @@ def _deepseek(plain: int, compressed: int) -> dict[str, Any]:
     }
 
 
+def _gemma() -> dict[str, Any]:
+    """Each borrower has a second cache of its shape to be confused with.
+
+    The number of KV heads differs from the number of query heads that share one.
+    """
+    return {
+        "model_type": "gemma4_text",
+        "vocab_size": VOCABULARY,
+        "hidden_size": 64,
+        "intermediate_size": 32,
+        "hidden_size_per_layer_input": 0,
+        "max_position_embeddings": 128,
+        "pad_token_id": None,
+        "tie_word_embeddings": False,
+        "num_hidden_layers": 6,
+        "layer_types": ["sliding_attention", "full_attention"] * 3,
+        "num_kv_shared_layers": 2,
+        "sliding_window": 7,
+        "num_attention_heads": 6,
+        "num_key_value_heads": 2,
+        "head_dim": 8,
+        "global_head_dim": 12,
+        "rope_parameters": {
+            "sliding_attention": {"rope_type": "default", "rope_theta": 100.0},
+            "full_attention": {
+                "rope_type": "proportional",
+                "rope_theta": 400.0,
+                "partial_rotary_factor": 0.5,
+            },
+        },
+    }
+
+
 @dataclass(frozen=True, eq=False)
 class Miniature:
-    """`blocks` gives each published group its block size. `seed` fixes the weights."""
+    """`blocks` gives each published group its block size. `seed` fixes the weights.
+
+    Unless it `stands_for_family`, a user's config of its family gets a miniature of its own.
+    """
 
     name: str
     config: Mapping[str, Any]
@@ -135,6 +171,7 @@ class Miniature:
     deep: bool = False
     ring: bool = False
     seed: int = 0
+    stands_for_family: bool = True
 
     @cached_property
     def topology(self) -> Topology:
@@ -184,5 +221,6 @@ MINIATURES = {
         Miniature("glm-deep", _glm(45), (6, 12, 4), deep=True),
         Miniature("qwen-deep", _qwen(48), (4, 12, 6), deep=True),
         Miniature("deepseek-deep", _deepseek(2, 41), _DEEPSEEK_BLOCKS, deep=True),
+        Miniature("gemma-miniature", _gemma(), (4, 6), stands_for_family=False),
     )
 }

@@ -146,6 +146,13 @@ def test_a_family_with_miniatures_runs_those(multikv, save):
     assert (result.exit_code, rows) == (0, {"deepseek-miniature", "deepseek-deep"})
 
 
+def test_a_gemma_config_is_checked_on_its_own_miniature(multikv, save):
+    path = save("c.json", config_of("gemma4_text"))
+    result = multikv("check", "--model", path, "--backend", "reference", "--level", "index")
+    rows = {line.split()[0] for line in result.output.splitlines() if " ok" in line}
+    assert (result.exit_code, rows) == (0, {miniature_of("gemma4_text").topology.name})
+
+
 @pytest.mark.parametrize(
     ("config", "cause"),
     [

@@ -12,7 +12,7 @@ from multikv_contract.formats import read_topology
 from multikv_models.miniatures import MINIATURES
 
 
-@pytest.mark.parametrize("name", ["glm-miniature", "qwen-miniature", "deepseek-miniature"])
+@pytest.mark.parametrize("name", [name for name in MINIATURES if name.endswith("-miniature")])
 def test_the_files_alone_give_the_logits(tmp_path, name):
     assert in_process("export", name, tmp_path)[0] == 0
     vectors = load_file(tmp_path / "vectors.safetensors")

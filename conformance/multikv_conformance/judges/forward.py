@@ -112,13 +112,17 @@ def compare_outputs(
         if not _within(expected[-1][row], got[-1][row], TOLERANCE):
             pairs = enumerate(zip(expected[:-1], got[:-1], strict=False))
             wrong = [n for n, (a, b) in pairs if not _within(a[row], b[row], _LAYER_TOLERANCE)]
-            subject = "logits"
-            if wrong:
-                caches = oracle.miniature.topology.caches
-                names = ", ".join(cache.name for cache in caches if cache.layer == wrong[0])
-                subject = f"layer {wrong[0]} ({names})"
+            subject = _layer(oracle.miniature.topology, wrong[0]) if wrong else "logits"
             token = f"token {start + row} {where}"
             compare_logits(expected[-1][row], got[-1][row], "transformers", token, subject)
+
+
+def _layer(topology: Topology, layer: int) -> str:
+    """The layer with its caches. In a miniature, a borrower's name holds its layer's number."""
+    names = [cache.name for cache in topology.caches if cache.layer == layer]
+    borrows = topology.borrows.items()
+    names += [f"{name}, which borrows {owner}" for name, owner in borrows if f".{layer}." in name]
+    return f"layer {layer} ({', '.join(names)})"
 
 
 def compare_logits(

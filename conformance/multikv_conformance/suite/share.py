@@ -30,6 +30,7 @@ _INTERPRETED = {
     "deepseek-miniature": ("whole-prefill", "chunked-prefill", "decode", "ragged", "eviction"),
     "glm-ring": ("prefix-hit", "fork"),
     "qwen-ring": ("preemption",),
+    "gemma-miniature": ("short",),
 }
 # A user's model with more caches than this is deep: it runs these, and `mixed` under one packing.
 _FEW_CACHES = 16

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from transformers import AutoConfig, AutoModel, logging
 
 from multikv_contract import Chunk, Index, Step, Store
-from multikv_models.forward import deepseek_v4, glm5_next, qwen4_exp
+from multikv_models.forward import deepseek_v4, gemma4, glm5_next, qwen4_exp
 from multikv_models.forward.caches import Caches
 from multikv_models.forward.weights import seed_weights
 from multikv_models.miniatures import VOCABULARY, Miniature
@@ -19,6 +19,7 @@ _FAMILIES = {
     "glm5_next_text": glm5_next.layers,
     "qwen4_exp_text": qwen4_exp.layers,
     "deepseek_v4": deepseek_v4.layers,
+    "gemma4_text": gemma4.layers,
 }
 
 

@@ -58,9 +58,10 @@ def model_types(fields: Mapping[str, Any]) -> list[str]:
 
 
 def shipped_miniatures(fields: Mapping[str, Any]) -> list[Miniature]:
-    """Those of the config's family, if we have token mixers for it."""
+    """Those that stand for the config's family."""
     family = FAMILIES.get(model_types(fields)[0])
-    return [m for m in MINIATURES.values() if FAMILIES[m.config["model_type"]] is family]
+    standing = (miniature for miniature in MINIATURES.values() if miniature.stands_for_family)
+    return [m for m in standing if FAMILIES[m.config["model_type"]] is family]
 
 
 def _check_depth(config: Config, counts_layers: bool = False) -> None:
