@@ -13,7 +13,8 @@ from multikv_reference import ReferenceBackend
 class Fault:
     """`part` is the changed level, as `module.name` in this package. Its docstring is the fault.
 
-    `kind` is the level at which the fault showed in the engine that `source` names.
+    `kind` is the level at which the fault showed in the engine that `source` names. Where no
+    public report is known, `source` is empty and `kind` is the level at which it would show.
     """
 
     id: str
@@ -52,11 +53,11 @@ _LIST = (
     Fault("F18", "allocate", "allocate.HashOfRows", "vllm-ascend 10296"),
     Fault("F19", "allocate", "allocate.RefusalLeaks", "SGLang 16067"),
     Fault("F20", "allocate", "allocate.WindowFreedTwice", "SGLang 25805"),
-    Fault("F21", "allocate", "allocate.SideCacheOutOfStep"),
+    Fault("F21", "allocate", "allocate.SideCacheOutOfStep", "unslothai/llama.cpp 143"),
     Fault("F22", "store", "store.DenseStride", "vLLM 57477"),
     Fault("F23", "store", "store.NarrowOffsets", "vLLM 47671"),
     Fault("F24", "store", "store.MaskByProduct", "vLLM 35219"),
-    Fault("F25", "store", "store.OversizedView"),
+    Fault("F25", "store", "store.OversizedView", "vLLM 52709"),
     Fault("F26", "store", "store.RingFromZero", "transformers 47708"),
     Fault("F27", "forward", "allocate.RollbackLeavesState", "llama.cpp 26695"),
     Fault("F28", "forward", "store.ShortPromptAsDecode", "vLLM 51483"),
