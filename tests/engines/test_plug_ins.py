@@ -56,7 +56,7 @@ def test_a_class_is_found_from_the_working_folder(tmp_path):
     shutil.copy(ROOT / "examples/python/packer.py", tmp_path)
     arguments = "--backend", "packer:WidthPacker", "--case", "*/plan/own-block"
     status, output = in_own_process(tmp_path, "check", *arguments)
-    assert (status, "11 passed, 0 failed" in output) == (0, True)
+    assert (status, "12 passed, 0 failed" in output) == (0, True)
 
 
 def test_an_entry_point_is_found_by_its_name(tmp_path, monkeypatch):
