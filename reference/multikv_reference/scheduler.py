@@ -103,6 +103,8 @@ class ListScheduler:
         if tick.reset and not self._serving.transfers:
             self._reset()
         self._stepped = self._admit() and self._step(tick.accept or (0,))
+        for job in self._running + self._loading:
+            self._report_tables(job)
         groups = {pool_of(self._plan, g): GroupId(g) for g in range(len(self._plan.groups))}
         free = [self._allocator.num_free_blocks(groups[pool]) for pool in sorted(groups)]
         lines, self._trace = [*self._trace, trace.Free(tuple(free))], []
@@ -144,7 +146,8 @@ class ListScheduler:
         except PoolFull:
             self._allocator.free(job.name)
             return False
-        self._report_tables(job)
+        for each in (*self._running, *self._loading, job):
+            self._report_tables(each)
         tables = enumerate(zip(self._plan.groups, self._tables[job.name], strict=True))
         states = tuple((n, table[0]) for n, (group, table) in tables if group.keep == "state")
         self._trace.append(trace.Load(job.name, 0, end, states))
@@ -174,6 +177,9 @@ class ListScheduler:
             except PoolFull:
                 self._preempt(self._running[-1], for_room=True)
                 continue
+            for job in self._running + self._loading:  # an allocator may release their blocks now
+                if all(sample.job is not job for _, sample in batch):
+                    self._report_tables(job)
             self._report_step(batch, step)
             for chunk, sample in batch:
                 sample.job.computed += len(chunk.tokens) - chunk.drafts

@@ -16,6 +16,7 @@ from multikv_contract import (
     Batch,
     Chunk,
     Event,
+    Fork,
     Free,
     Options,
     Outcome,
@@ -53,8 +54,7 @@ class Scheduled(Protocol):
     """An allocator with its own block ids, which gets only what an engine's scheduler would send.
 
     A step reaches it in passes of one request each, and a fork as a new request with the parent's
-    tokens. Misuse does not reach it. It may release blocks as it refuses; `Recorder` says what else
-    it may do.
+    tokens. Misuse does not reach it. `Recorder` says what else it may do.
     """
 
     def next_pass(self, chunk: Chunk) -> int:
@@ -81,16 +81,25 @@ class Audited:
         )
         self.audit = audit(self._recorder.header)
 
+    def ask(self, subject: str, event: Event) -> Answer:
+        try:
+            return self.driver.ask(event)
+        except Exception as error:
+            error.add_note(f"in {subject}")
+            raise
+
     def judge(self, subject: str, answer: Answer) -> list[Stepped]:
         """The step that it gave, if any. A store must run that before the next is judged."""
         driver, before = self.driver, self._recorder.tables
         check_answer(subject, answer, driver, self.options)
         driver.record(answer)
         self.audit.shadow.place = subject
+        if isinstance(answer.event, Fork) and "error" not in answer.outcome:
+            self.audit.forks.add(answer.event.child)
         records = list(self._recorder.records(answer))
         if "error" in answer.outcome:
             after = self._recorder.tables
-            check_unchanged(subject, before, after, may_release=bool(self.scheduled))
+            check_unchanged(subject, before, after, may_release=self.own)
             check_full(subject, answer, driver, self.plan)
         for record in records:
             self.audit.see(record)
@@ -105,7 +114,8 @@ class Audited:
     def finish(self) -> None:
         """Frees every request: the audit then requires that all blocks are back."""
         for name in list(self.driver.requests):
-            self.judge(f"the end (free {name})", self.driver.ask(Free(name)))
+            subject = f"the end (free {name})"
+            self.judge(subject, self.ask(subject, Free(name)))
         self.audit.see(trace.Idle())
 
 
@@ -120,7 +130,7 @@ class Lockstep:
     def apply(self, number: int, event: Event) -> Iterator[Stepped]:
         """The caller must run each step that this yields before going on."""
         audited, subject = self._audited, event_name(number, event)
-        right, answer = self._reference.apply(event).outcome, audited.driver.ask(event)
+        right, answer = self._reference.apply(event).outcome, audited.ask(subject, event)
         golden = self._golden and self._golden[number]
         expected: dict[str, Any] = dict(golden or {"error": None, "hit": None} | dict(right))
         if audited.own:

@@ -27,6 +27,7 @@ class Audit:
         self._doomed: dict[str, Mismatch] = {}  # requests whose results must be dropped
         self._begun: set[str] = set()
         self._count, self._kinds = leaks.FreeCount(self.shadow), kinds_of(header.groups)
+        self.forks: set[str] = set()  # requests that begin as a copy, which is no hit
         self.hit_tokens = self.most_used = 0  # in all hits; the most blocks that were not free
 
     def see(self, record: trace.Record) -> None:
@@ -258,7 +259,8 @@ class Audit:
     def _check_hit(self, live: Live, hit: int) -> None:
         subject, first = f"request {live.name}", live.name not in self._begun
         self._set_hit(live, hit)
-        self._saw("hits", hit > 0)
+        self._saw("hits", hit > 0 and live.name not in self.forks)
+        self.forks.discard(live.name)
         self.hit_tokens += hit * first
         if self._reuse and (lost := self._reuse.lost(live, hit, first=first)):
             self._seen["lost hits"] += 1

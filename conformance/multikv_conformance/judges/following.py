@@ -12,7 +12,7 @@ from multikv_conformance.judges.allocate import Audited, Stepped, compare
 from multikv_conformance.measures import pools_of
 from multikv_conformance.trace.driver import Driver, event_name
 from multikv_conformance.trace.ledger import History
-from multikv_conformance.verdict.behaviours import kinds_of
+from multikv_conformance.verdict.behaviours import model_kind
 from multikv_conformance.verdict.finding import Notes
 from multikv_contract import Admit, Batch, Chunk, Event, Fork, Free, Outcome, Preempt
 from multikv_reference.allocate import ListAllocator
@@ -54,9 +54,9 @@ class Follower:
         for name in list(self._requests):
             list(self._read_hit(name))  # audited, and of no use to a store
         audited.finish()
-        kinds = [f"with {kind}" for kind in kinds_of(audited.plan.groups)]
-        self._notes.measure("reuse", kinds, self._hit, self._due)
-        self._notes.measure("density", kinds, self._most_used, audited.audit.most_used)
+        model = model_kind(audited.plan.groups)
+        self._notes.measure("reuse", model, self._hit, self._due)
+        self._notes.measure("density", model, self._most_used, audited.audit.most_used)
 
     def _attempt(self, event: Event, error: str) -> Iterator[Stepped]:
         """What the reference refuses. If only its pool was full, either answer is right."""
@@ -72,7 +72,6 @@ class Follower:
 
     def _carry_out(self, event: Event, right: Outcome) -> Iterator[Stepped]:
         if isinstance(event, Free):
-            self._ended.append(self._wanted[event.request].tokens)
             yield from self._free(event.request)
         elif isinstance(event, Batch):
             yield from self._step(event)
@@ -133,6 +132,7 @@ class Follower:
     def _free(self, name: str) -> Iterator[Stepped]:
         if name in self._requests:
             yield from self._read_hit(name)
+            self._ended.append(self._requests[name].tokens)
             yield from self._ask(Free(name))
 
     def _read_hit(self, name: str) -> Iterator[Stepped]:
@@ -169,7 +169,7 @@ class Follower:
     def _ask(self, event: Event, error: str | None = None) -> Generator[Stepped, None, Outcome]:
         """Without an `error` that it must give, it may give only `pool_full`."""
         subject = event_name(self._number, event, scripted=event == self._event)
-        answer = self._audited.driver.ask(event)
+        answer = self._audited.ask(subject, event)
         if error or answer.outcome.get("error") != "pool_full" or isinstance(event, Free | Preempt):
             compare(subject, {"error": error}, answer.outcome)
         yield from self._audited.judge(subject, answer)

@@ -42,7 +42,7 @@ def measure_plan(trial: Trial, notes: Notes) -> None:
     if not (isinstance(plan, Plan) and isinstance(usual, Plan)):
         return
     subject = f"on {case.topology.name} under {case.options.policy} and {case.options.layout}"
-    notes.measure("capacity", [subject], plan.capacity_tokens, usual.capacity_tokens)
+    notes.measure("capacity", subject, plan.capacity_tokens, usual.capacity_tokens)
     if len(plan.groups) > _MORE_GROUPS * len(usual.groups):
         groups = f"{len(plan.groups)} groups {subject}"
         notes.warnings.append(

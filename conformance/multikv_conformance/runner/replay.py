@@ -16,7 +16,7 @@ from multikv_conformance.runner.auditing import KeptAudit, judge_workload, keepi
 from multikv_conformance.runner.planned import Planned
 from multikv_conformance.trace.driver import Driver
 from multikv_conformance.trace.recorder import with_own_choices
-from multikv_conformance.verdict.behaviours import kinds_of
+from multikv_conformance.verdict.behaviours import model_kind
 from multikv_conformance.verdict.finding import Inapplicable, Mismatch, Notes, differences, mismatch
 from multikv_contract import Batch, Case, Level, Plan
 from multikv_models.miniatures import MINIATURES
@@ -66,9 +66,9 @@ def _play(trial: Planned) -> None:
         with keeping_traces(None), suppress(Mismatch):  # no measure where a request outgrows it
             usual = reference()
             due = judge_workload(usual, usual.header, workload, Notes(), None)
-            kinds = [f"with {kind}" for kind in kinds_of(plan.groups)]
-            trial.notes.measure("reuse", kinds, audit.hit_tokens, due.hit_tokens)
-            trial.notes.measure("density", kinds, due.most_used, audit.most_used)
+            model = model_kind(plan.groups)
+            trial.notes.measure("reuse", model, audit.hit_tokens, due.hit_tokens)
+            trial.notes.measure("density", model, due.most_used, audit.most_used)
 
 
 def _pins_own_answers(case: Case, plan: Plan) -> bool:

@@ -58,7 +58,8 @@ def named_cases(candidate: Candidate, thorough: bool, level: Level) -> Iterator[
             yield from _inside(promoted, candidate)
         if "vllm" not in candidate.policies:
             yield from usual(PROMOTED, candidate, scenario="chunked-prefill")
-        yield from usual(FAR_APART, candidate, scenario="chunked-prefill", requests=1)
+        requests = 2 if "state_slots" in candidate.limits else 1  # it runs two short ones
+        yield from usual(FAR_APART, candidate, scenario="chunked-prefill", requests=requests)
     rows = {name: miniature.topology for name, miniature in MINIATURES.items()}
     for row, topology in (rows if level == "forward" else rows | {"awkward": AWKWARD}).items():
         packings = _judged_packings(topology, candidate)

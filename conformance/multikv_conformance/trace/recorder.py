@@ -51,17 +51,24 @@ class Recorder:
     def records(self, answer: Answer) -> Iterator[trace.Record]:
         """The driver has recorded the answer."""
         driver = self._driver
-        if "error" not in answer.outcome:
-            yield from self._event(answer)
-        before = self.tables
-        self.tables = {
+        after = {
             name: [driver.allocator.block_table(name, group) for group in driver.groups]
             for name in driver.requests
         }
-        yield from tracing.changed_tables(before, self.tables)
+        if "error" not in answer.outcome:
+            if isinstance(answer.event, Batch):  # others may have released what the step takes
+                stepped = {chunk.request for chunk in answer.event.chunks}
+                yield from self._changed({n: t for n, t in after.items() if n not in stepped})
+            yield from self._event(answer)
+        yield from self._changed(after)
+        self.tables = after
         counts = list(zip(self._homes, answer.outcome["free"], strict=True))
         for agreed in dict.fromkeys(_by_pool(counts, pick) for pick in (min, max)):
             yield trace.Free(agreed)  # twice, if the groups of one pool disagree
+
+    def _changed(self, tables: tracing.Tables) -> Iterator[trace.Table]:
+        yield from tracing.changed_tables(self.tables, tables)
+        self.tables = self.tables | tables
 
     def _event(self, answer: Answer) -> Iterator[trace.Record]:
         match event := answer.event:
@@ -85,8 +92,7 @@ class Recorder:
         pairs = zip(during.items(), step.starts, strict=True)
         held = {name: now for (name, now), start in pairs if any(before[name]) or not start}
         self.fresh = tracing.fresh_blocks(plan, before, held, step)
-        self.tables = before | during
-        yield from tracing.changed_tables(before, during)
+        yield from self._changed(during)
         yield from tracing.copies(plan, step)
         for group, block in self.fresh:
             yield trace.Zero((block,), pool_of(plan, group), "discard")

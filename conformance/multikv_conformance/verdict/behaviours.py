@@ -20,7 +20,7 @@ OF_ABILITY: dict[Ability, str] = {
     "reset": "resets",
 }
 KINDS = {
-    "all": "full attention alone",
+    "all": "full attention",
     "window": "windows",
     "chunk": "chunks",
     "ring": "rings",
@@ -37,6 +37,12 @@ def kinds_of(groups: Sequence[Group] | Sequence[trace.Group]) -> list[str]:
     found: set[str] = {group.keep for group in groups if group.keep != "all"} or {"all"}
     found |= {"unequal"} if len({group.block_tokens for group in groups}) > 1 else set()
     return [words for kind, words in KINDS.items() if kind in found]
+
+
+def model_kind(groups: Sequence[Group]) -> str:
+    """Its rarest kind of cache and its blocks, as the subject of a ratio."""
+    kinds = kinds_of(groups)
+    return f"with {' and '.join(kinds[-2:] if kinds[-1] == KINDS['unequal'] else kinds[-1:])}"
 
 
 def on_kind(behaviour: str, kind: str) -> str:

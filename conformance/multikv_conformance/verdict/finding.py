@@ -1,7 +1,7 @@
 """What a judge reports: the first thing that differs, both values, and the rule."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import zip_longest
 
@@ -40,10 +40,9 @@ class Notes:
     got: Counter[str] = field(default_factory=Counter)
     due: Counter[str] = field(default_factory=Counter)
 
-    def measure(self, measure: str, subjects: Iterable[str], got: int, due: int) -> None:
-        for subject in subjects:
-            self.got[f"{measure}: {subject}"] += got
-            self.due[f"{measure}: {subject}"] += due
+    def measure(self, measure: str, subject: str, got: int, due: int) -> None:
+        self.got[f"{measure}: {subject}"] += got
+        self.due[f"{measure}: {subject}"] += due
 
     def add(self, other: "Notes") -> None:
         self.seen.update(other.seen)

@@ -20,18 +20,22 @@ def ratios(notes: Notes) -> dict[str, list[tuple[float, str]]]:
         measure, _, subject = key.partition(": ")
         if due:
             found.setdefault(measure, []).append((notes.got[key] / due, subject))
-    return {measure: sorted(found[measure]) for measure in _LOSSES if measure in found}
+    return {
+        measure: sorted(found[measure], key=lambda each: (each[0], len(each[1])))
+        for measure in _LOSSES
+        if measure in found
+    }
 
 
 def losses(notes: Notes) -> Iterator[str]:
     """
     >>> notes = Notes()
-    >>> notes.measure("reuse", ["with states"], 8, 32)
+    >>> notes.measure("reuse", "with states", 8, 32)
     >>> list(losses(notes))
     ["lost reuse: its prefix hits cover 25% of the reference's with states"]
     """
     for measure, subjects in ratios(notes).items():
         if low := [(ratio, subject) for ratio, subject in subjects if ratio < LEAST]:
             (ratio, subject), *others = low
-            more = listed([f"{ratio:.0%} {subject}" for ratio, subject in others], 3)
-            yield ", ".join([f"{_LOSSES[measure].format(f'{ratio:.0%}')} {subject}", *more])
+            more = listed([f"{ratio:.0%} {subject}" for ratio, subject in others], 2)
+            yield "; ".join([f"{_LOSSES[measure].format(f'{ratio:.0%}')} {subject}", *more])
