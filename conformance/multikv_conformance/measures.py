@@ -15,7 +15,7 @@ from multikv_contract import (
 )
 from multikv_contract.workload import Setting
 from multikv_reference.placement import POOL_ALIGN
-from multikv_reference.sizes import blocks_needed, content_bytes, page_bytes
+from multikv_reference.sizes import blocks_needed, ceil_div, content_bytes, page_bytes
 
 
 @dataclass(frozen=True)
@@ -53,6 +53,16 @@ def pools_of(plan: Plan) -> list[PoolShape]:
 def requests_that_fit(plan: Plan) -> int:
     """Requests of `max_len` tokens. Unlike `capacity_tokens`, this does not count block 0."""
     return min((pool.num_blocks - 1) // pool.need for pool in pools_of(plan) if pool.need)
+
+
+def with_late_blocks(plan: Plan, options: Options) -> Plan:
+    """The plan with the needs of an allocator that releases a window or a chunk a step late."""
+    groups = []
+    for group in plan.groups:
+        late = ceil_div(options.step_tokens, group.block_tokens) if group.span else 0
+        need = min(group.blocks_per_request + late, ceil_div(options.max_len, group.block_tokens))
+        groups.append(replace(group, blocks_per_request=max(need, group.blocks_per_request)))
+    return replace(plan, groups=tuple(groups))
 
 
 def request_bytes(plan: Plan) -> int:

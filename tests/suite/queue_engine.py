@@ -267,6 +267,21 @@ class FreesWindowsLate(QueueAllocator):
         return super().run(chunks)
 
 
+class FreesWindowsLater(QueueAllocator):
+    """Once the request's next step has its blocks."""
+
+    def slide(self, known):
+        pass
+
+    def run(self, chunks):
+        batch = [self.requests[chunk.request] for chunk in chunks]
+        earlier = [Request(known.tokens, known.tables) for known in batch]
+        step = super().run(chunks)
+        for known in earlier:
+            super().slide(known)
+        return step
+
+
 class ReservesPrompt(QueueAllocator):
     """Full attention takes the prompt's blocks at admission, and shows them in its table."""
 

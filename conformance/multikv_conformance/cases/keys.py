@@ -3,10 +3,11 @@
 from collections.abc import Iterator
 from functools import partial
 from math import lcm
+from typing import Any
 
 from multikv_conformance.cases.scenarios import Scenario
 from multikv_conformance.cases.script import Script, Tokens, text
-from multikv_conformance.cases.topologies import kv, published
+from multikv_conformance.cases.topologies import kv, latent, published, state
 from multikv_contract import Free
 
 _BASES = (1, 2, 10, 31, 33, 37, 101, 131, 256, 257, 65536, 65599, 1_000_003, 16_777_619)
@@ -15,10 +16,19 @@ _ROUNDS = 10  # so many doublings cancel in any polynomial with an odd base, mod
 LONG_BLOCK = published(
     "long-block", [kv("attn", 0, heads=1, key_dim=1, dtype="uint8", block_tokens=2**_ROUNDS)]
 )
+# Each kind of cache alone, since another group's key would hide a weak one.
+_ROWS: dict[str, Any] = {"dim": 8, "dtype": "float16", "block_tokens": 4}
+KEYED = (
+    published("all", [latent("attn", 0, **_ROWS)]),
+    published("compressed", [latent("attn", 0, tokens_per_row=2, **_ROWS)]),
+    published("window", [latent("attn", 0, keep="window", span=3, **_ROWS)]),
+    published("state", [state(0, block_tokens=4)]),
+)
 
 
 def _cancelling(block: Tokens) -> Iterator[Tokens]:
-    """The same sum, xor, weighted sum or polynomial; or the same tokens in another order."""
+    """The same sum, xor, weighted sum or polynomial; another order; or one token that differs."""
+    yield from ((*block[:at], block[at] + 1, *block[at + 1 :]) for at in range(len(block)))
     changes = [change for base in _BASES for change in ((1, -base), (-base, 1))]
     for change in (*changes, (1, -2, 1)):
         yield (*(t + d for t, d in zip(block, change, strict=False)), *block[len(change) :])

@@ -10,7 +10,7 @@ from multikv_conformance.files import case_text
 from multikv_conformance.golden.check import golden_trial
 from multikv_conformance.runner.trial import levels_of
 from multikv_conformance.suite.settings import Settings
-from multikv_conformance.suite.worker import Worker
+from multikv_conformance.suite.worker import Worker, is_generated
 from multikv_conformance.verdict.finding import Mismatch
 from multikv_conformance.verdict.results import Result
 from multikv_contract import Case, Unsupported
@@ -29,11 +29,14 @@ class Catch:
 
 
 def catch(fault: Fault, arguments: tuple[str, str], seed: int = 0) -> Catch:
-    """`arguments` select the faulty backend, as they would for `multikv check`."""
+    """`arguments` select the faulty backend, as they would for `multikv check`.
+
+    The generated cases come last, so that the first case shows whether a fault needs them.
+    """
     started, worker = time.perf_counter(), Worker(Settings((arguments,), seed=seed))
     warned = None
     try:
-        for check in worker.checks():
+        for check in sorted(worker.checks(), key=is_generated):
             result = worker.run(check)
             if result.status == "failed":
                 found = Catch(fault, result, time.perf_counter() - started)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from multikv_conformance.faults.matrix import Catch
 from multikv_conformance.reports import text
 from multikv_conformance.reports.terminal import columns
+from multikv_conformance.suite.worker import is_generated
 from multikv_contract import LEVELS
 
 _HEAD = ["fault", *LEVELS, "first case", "caches", "events", "seconds"]
@@ -36,6 +37,8 @@ which it showed in the engine: tagged reads see a wrong state or window before a
 included, in one process that has its imports behind it, on {machine}.
 
 {matrix}
+
+{luck}
 
 ## The faults
 
@@ -97,11 +100,18 @@ def _provenance(catches: Sequence[Catch]) -> str:
     return f"{cited} No public report is known for {', '.join(uncited)}." if uncited else cited
 
 
+def _luck(catches: Sequence[Catch]) -> str:
+    if seeded := [c.fault.id for c in catches if c.result and is_generated(c.result)]:
+        return f"These are caught only by generated cases, which depend on the seed: {', '.join(seeded)}."
+    return "Fixed cases catch each of them, so none depends on the seed."
+
+
 def page(catches: Sequence[Catch], machine: str) -> str:
     faults = [[c.fault.id, c.fault.summary, c.fault.kind, c.fault.source or "-"] for c in catches]
     return _PAGE.format(
         provenance=_provenance(catches),
         machine=machine,
+        luck=_luck(catches),
         matrix=_markdown(_HEAD, [_row(catch) for catch in catches]),
         faults=_markdown(["fault", "what goes wrong", "showed at", "source"], faults),
         findings="```text\n" + "\n\n".join(map(finding, catches)) + "\n```",

@@ -100,7 +100,7 @@ class Audited:
         if "error" in answer.outcome:
             after = self._recorder.tables
             check_unchanged(subject, before, after, may_release=self.own)
-            check_full(subject, answer, driver, self.plan)
+            check_full(subject, answer, driver, self.plan, self.options)
         for record in records:
             self.audit.see(record)
         if all(history.preempted for history in driver.requests.values()):

@@ -1,9 +1,10 @@
 """What only an allocator's own answers show, and no trace: hits, refusals and a step's shape."""
 
-from multikv_conformance.measures import requests_that_fit, underestimated_groups
+from multikv_conformance.measures import requests_that_fit, underestimated_groups, with_late_blocks
 from multikv_conformance.trace.driver import Answer, Driver
 from multikv_conformance.verdict.finding import Finding, Mismatch, mismatch
 from multikv_contract import Admit, Batch, Fork, Options, Plan, Resume
+from multikv_reference.tables import first_seen
 from multikv_reference.tracing import Tables
 
 
@@ -42,7 +43,10 @@ def check_unchanged(subject: str, before: Tables, after: Tables, *, may_release:
             raise mismatch("allocate", subject, f"tables of {name}", tables, after[name], rule)
 
 
-def check_full(subject: str, answer: Answer, driver: Driver, plan: Plan) -> None:
+def check_full(subject: str, answer: Answer, driver: Driver, plan: Plan, options: Options) -> None:
+    """An allocator that still holds blocks behind a window may need a step's worth more."""
+    if _is_late(driver, plan):
+        plan = with_late_blocks(plan, options)
     fit = 0 if underestimated_groups(plan) else requests_that_fit(plan)
     running = sum(not history.preempted for history in driver.requests.values())
     running += isinstance(answer.event, Admit | Resume | Fork)
@@ -56,3 +60,12 @@ def check_full(subject: str, answer: Answer, driver: Driver, plan: Plan) -> None
         )
         story = f"free blocks of each group: {answer.outcome['free']}", *held
         raise Mismatch(Finding("allocate", subject, difference, rule, story))
+
+
+def _is_late(driver: Driver, plan: Plan) -> bool:
+    for name, history in driver.requests.items():
+        for number, group in zip(driver.groups, plan.groups, strict=True):
+            first = first_seen(group.keep, group.span, len(history.tokens) - history.drafts)
+            if any(driver.allocator.block_table(name, number)[: first // group.block_tokens]):
+                return True
+    return False

@@ -3,7 +3,7 @@
 from collections import Counter
 
 from multikv_conformance.verdict.behaviours import BEHAVIOURS
-from multikv_conformance.verdict.ratios import ratios
+from multikv_conformance.verdict.ratios import percent, ratios
 from multikv_conformance.verdict.results import Result, Run, Status
 from multikv_conformance.verdict.standing import Standing, verdict
 from multikv_conformance.verdict.words import listed, printable
@@ -41,7 +41,7 @@ def remarks(run: Run, standing: Standing) -> list[str]:
     notes, lines = standing.notes, []
     if seen := [f"{notes.seen[name]:,} {name}" for name in BEHAVIOURS if notes.seen[name]]:
         lines.append(f"seen: {', '.join(seen)}")
-    if worst := [f"{measure} {each[0][0]:.0%}" for measure, each in ratios(notes).items()]:
+    if worst := [f"{measure} {percent(each[0][0])}" for measure, each in ratios(notes).items()]:
         lines.append(f"against the reference, at worst: {', '.join(worst)}")
     if standing.lacks:
         lines.append(f"lacks: {'; '.join(standing.lacks)}")

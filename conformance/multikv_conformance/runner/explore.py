@@ -10,6 +10,7 @@ from multikv_conformance.cases.generated import generated_case
 from multikv_conformance.cases.traffic import life_cycle
 from multikv_conformance.cases.workloads import STYLES, Style, served_case, with_workload
 from multikv_conformance.declared import within
+from multikv_conformance.measures import with_late_blocks
 from multikv_conformance.runner.cost import check_search
 from multikv_conformance.runner.planned import Judge, prescribes_overlap
 from multikv_conformance.runner.several import several
@@ -80,7 +81,10 @@ class Exploration:
             case = replace(case, topology=within(case.topology, candidate.limits))
             roomy = self._trial(case, notes)
             with roomy.judging("allocate"):
-                case = with_workload(random, style, case, roomy.plan, serving, offer)
+                plan = roomy.plan
+                if candidate.own_block_ids and not candidate.backend.schedules:
+                    plan = with_late_blocks(plan, case.options)
+                case = with_workload(random, style, case, plan, serving, offer)
             replace(roomy, case=case).run("allocate")
 
         return self._each(run, examples)

@@ -56,7 +56,7 @@ def _play(trial: Planned) -> None:
         scheduler = backend.scheduler(*given)
         header = scheduler.header
         if own and not backend.schedules:
-            header = with_own_choices(header, case.options)
+            header = with_own_choices(header, plan, case.options)
         twin = None if own or backend.part is REFERENCE else reference()
         audit = judge_workload(scheduler, header, workload, trial.notes, twin)
     except Mismatch as failure:

@@ -14,7 +14,7 @@ from multikv_conformance.cases.buckets import (
     EVERY_RESIZING,
     HARD_TO_PACK,
 )
-from multikv_conformance.cases.keys import LONG_BLOCK, LONG_KEYS, WEAK_KEYS
+from multikv_conformance.cases.keys import KEYED, LONG_BLOCK, LONG_KEYS, WEAK_KEYS
 from multikv_conformance.cases.large import LONG, MANY, VAST, VAST_MAX_LEN
 from multikv_conformance.cases.limits import LIMITS
 from multikv_conformance.cases.parts import parts
@@ -40,7 +40,6 @@ _INTERPRETED = {
 # A user's model with more caches than this is deep: it runs these, and `mixed` under one packing.
 _FEW_CACHES = 16
 _LIFE_CYCLE = ("chunked-prefill", "prefix-hit", "preemption")
-_KEYED = ("all-equal", "all-state-equal", "all-window-unequal")
 _RULES = (
     Named(EVERY_PROMOTION, "vllm", "layer", options={"hybrid": False}),
     Named(EVERY_CUT, "vllm", "block"),
@@ -104,12 +103,12 @@ def swept_cases(candidate: Candidate, level: Level) -> Iterator[tuple[str, list[
                     named = replace(named, scenario=story, label=topology.name)
                     packings.setdefault(named.name, []).append(named)
         yield from (("parts", cases) for cases in packings.values())
-    stories = PRESSURE | {"weak-keys": WEAK_KEYS}
-    for topology, story in product(small_models() if level == "allocate" else (), stories):
-        if story != "weak-keys" or topology.name in _KEYED:
-            for named in usual(topology, candidate, label=f"{story}-{topology.name}"):
-                if named.topology == topology:
-                    yield "pressure", [replace(named, scenario=each) for each in stories[story]]
+    sweeps = [("pressure", *each) for each in product(small_models(), PRESSURE.items())]
+    sweeps += [("weak-keys", topology, ("near", WEAK_KEYS)) for topology in KEYED]
+    for row, topology, (story, scenarios) in sweeps if level == "allocate" else ():
+        for named in usual(topology, candidate, label=f"{story}-{topology.name}"):
+            if named.topology == topology:
+                yield row, [replace(named, scenario=scenario) for scenario in scenarios]
 
 
 def own_cases(

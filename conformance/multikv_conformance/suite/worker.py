@@ -84,10 +84,15 @@ class Worker:
         return json.dumps(to_json(result))
 
 
-def is_workload(check: Check) -> bool:
+def is_workload(check: Check | Result) -> bool:
     return check.name.startswith("workloads-")
+
+
+def is_generated(check: Check | Result) -> bool:
+    """Whether its cases depend on the seed."""
+    return check.row == "generated" or is_workload(check)
 
 
 def _is_costly(check: Check) -> bool:
     """The other checks take milliseconds, and show how far a failure reaches."""
-    return check.level in ("store", "forward") or check.row == "generated" or is_workload(check)
+    return check.level in ("store", "forward") or is_generated(check)

@@ -3,24 +3,20 @@
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
+from multikv_conformance.measures import with_late_blocks
 from multikv_conformance.trace.driver import Answer, Driver
 from multikv_contract import Batch, Fork, Free, Options, Plan, Preempt, Rollback, trace
 from multikv_reference import tracing
-from multikv_reference.sizes import ceil_div, pool_of
+from multikv_reference.sizes import pool_of
 
 
-def with_own_choices(header: trace.Header, options: Options) -> trace.Header:
+def with_own_choices(header: trace.Header, plan: Plan, options: Options) -> trace.Header:
     """An allocator may reserve blocks that no table shows, and release others a step late.
 
     Its reuse is measured against the reference's.
     """
-    groups = []
-    for group in header.groups:
-        late = ceil_div(options.step_tokens, group.block_tokens) * (
-            group.keep in ("window", "chunk")
-        )
-        groups.append(replace(group, most_blocks=group.most_blocks and group.most_blocks + late))
-    return replace(header, groups=tuple(groups), late_free=True, reuse=None)
+    groups = tracing.groups(with_late_blocks(plan, options), options)
+    return replace(header, groups=groups, late_free=True, reuse=None)
 
 
 def _by_pool(counts: list[tuple[int, int]], pick: Callable[[int, int], int]) -> tuple[int, ...]:
@@ -40,10 +36,10 @@ class Recorder:
         self, plan: Plan, options: Options, driver: Driver, *, own: bool, scheduled: bool
     ) -> None:
         self._plan, self._driver = plan, driver
-        groups = tracing.groups(plan, options)
-        groups = tuple(replace(g, restarts=scheduled and g.keep == "ring") for g in groups)
-        self.header = trace.Header(pools=tracing.pools(plan), groups=groups)
-        self.header = with_own_choices(self.header, options) if own else self.header
+        header = trace.Header(pools=tracing.pools(plan), groups=tracing.groups(plan, options))
+        header = with_own_choices(header, plan, options) if own else header
+        groups = tuple(replace(g, restarts=scheduled and g.keep == "ring") for g in header.groups)
+        self.header = replace(header, groups=groups)
         self._homes = [group.pool for group in groups]
         self.tables: tracing.Tables = {}
         self.fresh: list[tuple[int, int]] = []

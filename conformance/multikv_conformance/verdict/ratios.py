@@ -37,5 +37,9 @@ def losses(notes: Notes) -> Iterator[str]:
     for measure, subjects in ratios(notes).items():
         if low := [(ratio, subject) for ratio, subject in subjects if ratio < LEAST]:
             (ratio, subject), *others = low
-            more = listed([f"{ratio:.0%} {subject}" for ratio, subject in others], 2)
-            yield "; ".join([f"{_LOSSES[measure].format(f'{ratio:.0%}')} {subject}", *more])
+            more = listed([f"{percent(ratio)} {subject}" for ratio, subject in others], 2)
+            yield "; ".join([f"{_LOSSES[measure].format(percent(ratio))} {subject}", *more])
+
+
+def percent(ratio: float) -> str:
+    return f"{int(100 * ratio)}%"
