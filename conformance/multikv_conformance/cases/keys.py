@@ -16,11 +16,14 @@ _ROUNDS = 10  # so many doublings cancel in any polynomial with an odd base, mod
 LONG_BLOCK = published(
     "long-block", [kv("attn", 0, heads=1, key_dim=1, dtype="uint8", block_tokens=2**_ROUNDS)]
 )
-# Each kind of cache alone, since another group's key would hide a weak one.
 _ROWS: dict[str, Any] = {"dim": 8, "dtype": "float16", "block_tokens": 4}
 KEYED = (
     published("all", [latent("attn", 0, **_ROWS)]),
-    published("compressed", [latent("attn", 0, tokens_per_row=2, **_ROWS)]),
+    published(
+        "compressed",
+        [latent("attn", 0, **_ROWS)],
+        [latent("attn", 1, tokens_per_row=2, **_ROWS | {"block_tokens": 8})],
+    ),
     published("window", [latent("attn", 0, keep="window", span=3, **_ROWS)]),
     published("state", [state(0, block_tokens=4)]),
 )
@@ -38,7 +41,10 @@ def _cancelling(block: Tokens) -> Iterator[Tokens]:
 
 
 def weak_keys(script: Script, *, second: bool) -> None:
-    """Each prompt differs within its first block, or its `second`. It runs, to read its hit."""
+    """Each prompt differs within its first block, or its `second`.
+
+    It comes twice, since at first another group's sound key would keep a weak one from a hit.
+    """
     unit = lcm(4, *(group.block_tokens for group in script.plan.groups))
     known = tuple(_MIDDLE + token for token in text(5, 2 * unit))
     first, last = known[:unit], known[unit:]
@@ -50,9 +56,10 @@ def weak_keys(script: Script, *, second: bool) -> None:
         script.reach(a=end)
     script.do(Free("a"))
     for other in (*others, last + first):
-        script.admit("b", (*other, 0), len(other) + 1)
-        script.reach(b=script.length("b") + 1)
-        script.do(Free("b"))
+        for end in (len(other), len(other) + 1):
+            script.admit("b", (*other, 0), len(other) + 1)
+            script.reach(b=end)
+            script.do(Free("b"))
 
 
 def long_keys(script: Script) -> None:

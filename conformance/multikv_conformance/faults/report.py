@@ -102,7 +102,7 @@ def _provenance(catches: Sequence[Catch]) -> str:
 
 def _luck(catches: Sequence[Catch]) -> str:
     if seeded := [c.fault.id for c in catches if c.result and is_generated(c.result)]:
-        return f"These are caught only by generated cases, which depend on the seed: {', '.join(seeded)}."
+        return f"Only generated cases, which depend on the seed, catch {', '.join(seeded)}."
     return "Fixed cases catch each of them, so none depends on the seed."
 
 
