@@ -29,10 +29,12 @@ def test_known_failures_pass_and_one_that_starts_to_pass_is_reported(run, tmp_pa
     (tmp_path / "known.txt").write_text("\ufeff# ours\r\n\r\n*/index  # states are not counted\r\n")
     done = run(
         f"multikv check --backend wrong_backends:CountsOnlyPagedGroups --known known.txt {FEW}"
+        " --case gemma-miniature/index"
     )
     assert done.returncode == 0
     assert (
-        "known failure glm-miniature/index/published-block: states are not counted" in done.stdout
+        "known failure glm-miniature/index/published-block and 11 more: states are not counted"
+        in done.stdout
     )
     assert "flat-index-is-not-the-paged-slot is a known failure, but passes now" in done.stdout
 

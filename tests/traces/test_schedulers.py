@@ -19,7 +19,8 @@ from multikv_conformance.runner.explore import Exploration
 from multikv_conformance.runner.named import Named
 from multikv_conformance.suite.catalogue import catalogue
 from multikv_conformance.suite.settings import Settings
-from multikv_conformance.verdict.finding import BEHAVIOURS, Mismatch
+from multikv_conformance.verdict.behaviours import BEHAVIOURS
+from multikv_conformance.verdict.finding import Mismatch
 from multikv_contract import Case, Serving, Submit, Tick, Workload
 from multikv_contract.formats import from_json
 from multikv_contract.json_text import parse_json
