@@ -3,6 +3,7 @@
 import argparse
 import hashlib
 import os
+import random
 import re
 import shutil
 import subprocess
@@ -118,8 +119,13 @@ def conformance(session: nox.Session) -> None:
 
 @nox.session
 def tests(session: nox.Session) -> None:
-    """Run the project's own tests and doctests."""
-    python(session, "-m", "pytest", "-q", *(session.posargs or ["-n", "auto", "--maxprocesses=4"]))
+    """Run the project's own tests and doctests, shuffled. `-- ARGUMENTS` go to pytest."""
+    seed = os.environ.get("SHUFFLE_SEED") or random.randrange(10**6)
+    session.log(f"To repeat this order, set SHUFFLE_SEED={seed}")
+    # A file's tests stay together, so that they share its fixtures.
+    shuffled = ["--random-order-bucket=module", f"--random-order-seed={seed}"]
+    arguments = session.posargs or ["-n", "auto", "--maxprocesses=4"]
+    python(session, "-m", "pytest", "-q", *shuffled, *arguments)
 
 
 @nox.session

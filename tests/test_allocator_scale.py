@@ -2,7 +2,6 @@
 
 import gc
 import sys
-import tracemalloc
 
 import pytest
 
@@ -86,27 +85,24 @@ def test_a_step_does_the_same_work_whatever_the_pool_and_the_other_requests():
     assert work(10**4, 50) == work(10**15, 1000)
 
 
-def test_memory_does_not_grow_with_steps_or_finished_requests():
-    allocator = allocator_of(200)
+@pytest.mark.parametrize("leaks", [False, True])
+def test_memory_does_not_grow_with_steps_or_finished_requests(growth_per_round, leaks):
+    """With `leaks`, each round keeps its request's name, which the measure must see."""
+    allocator, kept = allocator_of(200), []
 
-    def serve(rounds):
-        for number in rounds:
-            (name,) = prefill(allocator, [number])
-            allocator.fork(name, "child")
-            allocator.step([Chunk(name, (1, 2, 3), drafts=2), Chunk("child", (4,))])
-            allocator.rollback(name, 1)
-            allocator.preempt("child")
-            allocator.free("child")
-            allocator.free(name)
-        gc.collect()
-        return tracemalloc.get_traced_memory()[0]
+    def serve(number):
+        (name,) = prefill(allocator, [number])
+        allocator.fork(name, "child")
+        allocator.step([Chunk(name, (1, 2, 3), drafts=2), Chunk("child", (4,))])
+        allocator.rollback(name, 1)
+        allocator.preempt("child")
+        allocator.free("child")
+        allocator.free(name)
+        kept.extend([name] * leaks)
 
-    tracemalloc.start()
-    try:
-        warm, later = serve(range(150)), serve(range(150, 650))
-    finally:
-        tracemalloc.stop()
-    assert later - warm < 16_000
+    growth = growth_per_round(serve)
+    print("GROWTH", growth)
+    assert (growth > 24) == leaks, growth
 
 
 def test_a_step_is_as_wide_as_its_batch_and_outlives_later_events():

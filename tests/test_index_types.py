@@ -1,10 +1,11 @@
 """A flat index is not a slot: for mypy, and at run time."""
 
 import re
+import subprocess
+import sys
 from dataclasses import replace
 from pathlib import Path
 
-import mypy.api
 import pytest
 import torch
 
@@ -96,7 +97,9 @@ def use(index: Index, store: Store, paged: Container[PagedSlot, str], rows: Any)
     (tmp_path / "mypy.ini").write_text(config + "follow_imports_for_stubs = True\n")
     monkeypatch.setenv("MYPYPATH", str(Path(__file__).parents[1] / "contract"))
     monkeypatch.chdir(tmp_path)
-    output, _, _ = mypy.api.run(["--follow-imports=silent", "-c", program])
+    # In this process, mypy would change the recursion limit and the collector for later tests.
+    command = [sys.executable, "-m", "mypy", "--follow-imports=silent", "-c", program]
+    output = subprocess.run(command, capture_output=True, text=True).stdout
     refused = [
         int(line) for line in re.findall(r"<string>:(\d+): error: .*(?:FlatIndex|Rec)", output)
     ]

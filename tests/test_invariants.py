@@ -60,7 +60,7 @@ def test_each_invariant_can_fail(small, invariant, subject, spoil):
     assert finding.subject == subject or (invariant == 4 and subject in finding.difference)
 
 
-@settings(max_examples=1500, derandomize=True, deadline=None, database=None)
+@settings(max_examples=1500)
 @given(
     st.lists(
         st.tuples(

@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from multikv_cli.explain.comparison import Side, comparison_table, side_changes
+from multikv_cli.explain.comparison import Side, both_refused, comparison_table, side_changes
 from multikv_cli.inputs import FILE, POLICY, plan_options, read_input
 from multikv_conformance.backends.candidate import Candidate
 from multikv_conformance.backends.loading import load_candidate
@@ -26,7 +26,7 @@ from multikv_contract.formats import from_json
 def diff(
     paths: tuple[Path, ...], backends: tuple[str, ...], policies: tuple[str, ...], **flags: Any
 ) -> None:
-    """Compare two plans, by meaning. The exit status is 1 if they differ.
+    """Compare two plans, by meaning. The exit status is 1 if they differ, or there are none.
 
     \b
     multikv diff before.json after.json                       two outputs of plan --json
@@ -55,13 +55,29 @@ def diff(
                     click.echo(printable(f"skipped {model.name}: {error}"), err=True)
             if not sides:
                 raise BadInput("holds no model that can be compared", file=str(paths[0]))
-            click.echo(comparison_table(sides))
-            differ = any(side_changes(*pair) for pair in sides.values())
+            same = _report_folder(sides)
         else:
-            changes = side_changes(side(paths[0], 0), side(paths[-1], -1))
-            click.echo("\n".join(map(printable, changes)) or "The plans are the same.")
-            differ = bool(changes)
-    raise SystemExit(int(differ))
+            same = _report_pair(side(paths[0], 0), side(paths[-1], -1))
+    raise SystemExit(int(not same))
+
+
+def _report_pair(before: Side, after: Side) -> bool:
+    lines = side_changes(before, after)
+    if refusals := both_refused(before, after):
+        lines = ["Both plans were refused, so nothing was compared.", *refusals]
+    click.echo("\n".join(map(printable, lines)) or "The plans are the same.")
+    return not lines
+
+
+def _report_folder(sides: dict[str, tuple[Side, Side]]) -> bool:
+    click.echo(comparison_table(sides))
+    refused = {name: lines for name, pair in sides.items() if (lines := both_refused(*pair))}
+    for name, refusals in refused.items():
+        click.echo("\n".join(map(printable, [f"{name}: both plans were refused.", *refusals])))
+    if len(refused) == len(sides):
+        click.echo("Every plan was refused, so nothing was compared.")
+        return False
+    return not any(side_changes(*pair) for pair in sides.values())
 
 
 def _models(folder: Path) -> list[Path]:
@@ -84,4 +100,6 @@ def _side(path: Path, candidate: Candidate, flags: dict[str, Any], recorded: boo
         except BadInput as error:
             raise error.inside("expect.plan").in_file(str(path)) from None
     answer = Trial(case, candidate).usable_answer()
-    return Side(case, answer.code if isinstance(answer, PlanRefused) else answer)
+    if isinstance(answer, PlanRefused):
+        return Side(case, answer.code, str(answer) or "no reason given")
+    return Side(case, answer)

@@ -36,23 +36,28 @@ def plan(file: Path, backend: str, as_json: bool, html: Path | None, **flags: An
     source = read_input(file, flags)
     case = Case(source=backend, topology=source.case.topology, options=source.case.options)
     with closing(load_candidate(("--backend", backend))) as candidate:
-        answer = Trial(case, candidate).usable_answer()
+        trial = Trial(case, candidate)
+        answer = trial.usable_answer()
         if isinstance(answer, PlanRefused):
             if as_json:
                 click.echo(case_text(replace(case, expect=plan_answer(answer))), nl=False)
-            short = isinstance(answer, OutOfMemory)
-            reason = memory_advice(candidate.backend, case) if short else answer
+            with trial.judging("plan"):
+                short = isinstance(answer, OutOfMemory)
+                reason = memory_advice(candidate.backend, case) if short else answer
             raise type(answer)(printable(f"{file}: {answer.code}: {reason}"))
-        index = candidate.backend.index(case.topology, answer)
         explanation = Explanation(case, answer)
         settings = [("backend", backend), *(("assumed", line) for line in source.assumptions)]
+        with trial.judging("index"):  # each of these asks the backend's index
+            index = candidate.backend.index(case.topology, answer)
+            page = plan_page(explanation, index, settings) if html else ""
+            text = "" if as_json else plan_text(explanation, index, settings)
+            expect = plan_answer(answer) | {"index": index_answer(index)} if as_json else None
         if html:
-            write_atomically(html, plan_page(explanation, index, settings))
+            write_atomically(html, page)
         if not as_json:
-            click.echo(plan_text(explanation, index, settings))
+            click.echo(text)
             return
         check_integers(answer, str(file))
-        expect = plan_answer(answer) | {"index": index_answer(index)}
         click.echo(json_text(to_json(case) | {"expect": expect}))
         for warning in explanation.warnings():
             click.echo(printable(f"Warning: {warning}"), err=True)

@@ -1,8 +1,10 @@
 """The limits that depend on a plan: what its numbers, its blocks and its store may come to."""
 
+from collections import Counter
 from collections.abc import Sequence
 
 from multikv_contract import (
+    Admit,
     BadInput,
     Batch,
     Cache,
@@ -18,6 +20,7 @@ from multikv_contract import (
     limits,
 )
 from multikv_reference.sizes import ceil_div, head_width, heads
+from multikv_reference.tables import is_paged
 
 
 def check_integers(plan: Plan, file: str = "") -> None:
@@ -57,6 +60,24 @@ def require_few_blocks(plan: Plan, events: Sequence[Event]) -> None:
         written = _blocks(chunks, group.block_tokens)
         blocks += written + restarts * min(written, group.blocks_per_request)
     _require("the blocks of the steps", blocks, limits.MAX_BLOCKS)
+    lengths = _lengths_stepped(events)
+    cells = sum(lengths // group.block_tokens for group in plan.groups if is_paged(group))
+    _require("the cells in the tables of the steps", cells, limits.MAX_STEP_CELLS)
+
+
+def _lengths_stepped(events: Sequence[Event]) -> int:
+    """The sum over all chunks of the most tokens that their table can stand for."""
+    lengths, total = Counter[str](), 0
+    for event in events:
+        if isinstance(event, Admit):
+            lengths[event.request] = max(lengths[event.request], len(event.prompt))
+        elif isinstance(event, Fork):
+            lengths[event.child] = max(lengths[event.child], lengths[event.request])
+        elif isinstance(event, Batch):
+            for chunk in event.chunks:
+                lengths[chunk.request] += len(chunk.tokens)
+                total += lengths[chunk.request]
+    return total
 
 
 def _chunks(events: Sequence[Event]) -> list[Chunk]:

@@ -1,24 +1,39 @@
 """From a file's bytes to JSON values, however the file was saved."""
 
 import json
+import re
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from multikv_contract.errors import BadInput
 from multikv_contract.limits import MAX_KEYS, MAX_LINES, MAX_NESTING, MAX_TEXT_BYTES, MAX_VALUES
 
+_STRING_OR_MARK = re.compile(r'"[^"\\]*+(?:\\.[^"\\]*+)*+"?|[{}:]')
+
+
+@contextmanager
+def within_memory(file: str = "") -> Iterator[None]:
+    """Input that is within the limits may still be too much for this process."""
+    try:
+        yield
+    except MemoryError:
+        raise BadInput("cannot be read: out of memory", file=file) from None
+
 
 def read_text(path: Path) -> str:
     """The text of a file in UTF-8, UTF-16 or UTF-32, with any byte-order mark or line ends."""
     try:
-        with path.open("rb") as file:
+        with within_memory(str(path)), path.open("rb") as file:
             data = file.read(MAX_TEXT_BYTES + 1)
     except OSError as error:
         raise BadInput(f"cannot be read: {error.strerror}", file=str(path)) from None
     if len(data) > MAX_TEXT_BYTES:
         raise BadInput(f"is larger than the limit of {MAX_TEXT_BYTES >> 20} MiB", file=str(path))
     try:
-        text = data.decode(json.detect_encoding(data)).replace("\r\n", "\n").replace("\r", "\n")
+        with within_memory(str(path)):
+            text = data.decode(json.detect_encoding(data)).replace("\r\n", "\n").replace("\r", "\n")
     except UnicodeDecodeError as error:
         cause = f"is not {error.encoding.upper()} text (byte {error.start}); save it as UTF-8"
         raise BadInput(cause, file=str(path)) from None
@@ -27,14 +42,16 @@ def read_text(path: Path) -> str:
     return text
 
 
+@within_memory()
 def parse_json(text: str) -> object:
     """The value of a JSON text. A null field is an absent one, and a repeated key is refused.
 
     >>> parse_json('{"span": null, "layer": 3}')
     {'layer': 3}
     """
-    if sum(map(text.count, ",[{")) > MAX_VALUES:
-        raise BadInput(f"holds more values than the limit of {MAX_VALUES:,}")
+    count_values(text)
+    if text.count(":") > MAX_KEYS:
+        _count_keys(text)
     too_deep = BadInput(f"is nested deeper than the limit of {MAX_NESTING}")
     try:
         value = json.loads(text, object_pairs_hook=_object)
@@ -67,6 +84,27 @@ def read_json(path: Path) -> object:
         raise error.in_file(str(path)) from None
 
 
+def count_values(text: str) -> None:
+    """Refuses a JSON text that holds too many."""
+    if sum(map(text.count, ",[{")) > MAX_VALUES:
+        raise BadInput(f"holds more values than the limit of {MAX_VALUES:,}")
+
+
+def _count_keys(text: str) -> None:
+    """Before parsing, which would build a whole object first."""
+    keys: list[int] = []  # of each open object
+    for found in _STRING_OR_MARK.finditer(text):
+        mark = found[0]
+        if mark == "{":
+            keys.append(0)
+        elif keys and mark == "}":
+            keys.pop()
+        elif keys and mark == ":":
+            keys[-1] += 1
+            if keys[-1] > MAX_KEYS:
+                raise BadInput(f"has an object with more keys than the limit of {MAX_KEYS:,}")
+
+
 def _syntax(error: json.JSONDecodeError) -> str:
     """What is wrong, in the words of someone who typed it."""
     before, after = error.doc[: error.pos].rstrip(), error.doc[error.pos :]
@@ -84,8 +122,6 @@ def _syntax(error: json.JSONDecodeError) -> str:
 
 
 def _object(pairs: list[tuple[str, object]]) -> dict[str, object]:
-    if len(pairs) > MAX_KEYS:
-        raise BadInput(f"has an object with more keys than the limit of {MAX_KEYS:,}")
     fields = dict(pairs)
     if len(fields) < len(pairs):
         [(key, _)] = Counter(key for key, _ in pairs).most_common(1)
@@ -97,4 +133,4 @@ def _object(pairs: list[tuple[str, object]]) -> dict[str, object]:
 
 def _nested_in(value: object) -> list[object]:
     items = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
-    return [item for item in items if isinstance(item, (list, dict))]
+    return [item for item in items if type(item) is list or type(item) is dict]

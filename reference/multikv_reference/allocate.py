@@ -1,6 +1,7 @@
 """The allocate level. docs/life-cycle.md states these rules in words."""
 
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from math import lcm
@@ -24,6 +25,7 @@ from multikv_contract import (
     require,
 )
 from multikv_reference.blocks import Key, Pool
+from multikv_reference.prefixes import Prefix
 from multikv_reference.sizes import ceil_div, pool_of, pool_sizes
 from multikv_reference.tables import (
     Column,
@@ -31,13 +33,13 @@ from multikv_reference.tables import (
     is_paged,
     lengths_kept,
     lengths_written,
-    token_slot,
+    token_slots,
 )
 
 
 @dataclass(frozen=True)
 class Request:
-    tokens: tuple[int, ...]  # drafts included
+    tokens: Sequence[int]  # drafts included
     columns: list[list[Column]]  # for each group
     settled: int  # the length when it last settled
     drafts: int = 0
@@ -58,7 +60,7 @@ class ListAllocator:
         if not prompt:
             raise BadEvent(f"the prompt of {request!r} is empty")
         self._check_length(request, len(prompt))
-        return self._start(request, tuple(prompt), longest_hit=len(prompt) - 1)
+        return self._start(request, Prefix.of(prompt), longest_hit=len(prompt) - 1)
 
     def resume(self, request: str) -> int:
         known = self._known(request)
@@ -69,8 +71,10 @@ class ListAllocator:
     def step(self, chunks: Sequence[Chunk]) -> Step:
         if not chunks:
             raise BadEvent("a step needs at least one chunk")
-        for number, chunk in enumerate(chunks):
-            self._check_chunk(chunk, chunks[:number])
+        earlier: set[str] = set()
+        for chunk in chunks:
+            self._check_chunk(chunk, earlier)
+            earlier.add(chunk.request)
         starts = [len(self._requests[chunk.request].tokens) for chunk in chunks]
         with self._all_or_nothing():
             copies = [copy for chunk in chunks for copy in self._grow(chunk)]
@@ -117,35 +121,37 @@ class ListAllocator:
     def num_free_blocks(self, group: GroupId) -> int:
         return self._pool(require(group, GroupId).value).num_free()
 
-    def _start(self, request: str, prompt: tuple[int, ...], longest_hit: int) -> int:
+    def _start(self, request: str, prompt: Sequence[int], longest_hit: int) -> int:
         """Holds the longest prefix that every group has, if the whole prompt could then run."""
         unit = lcm(*(group.block_tokens for group in self._groups))
         hit = longest_hit // unit * unit if self._options.prefix_caching else 0
         while (columns := self._filed_columns(prompt[:hit])) is None:
             hit -= unit
-        for pool in self.pools:
-            wanted, available = 0, pool.num_free()
-            for number, group in enumerate(self._groups):
-                if self._pool(number) is pool:
-                    whole = ceil_div(len(prompt), group.block_tokens) if is_paged(group) else 1
-                    wanted += min(whole, group.blocks_per_request)
-                    available += sum(column.block in pool.holds for column in columns[number])
-            if wanted > available:
-                raise PoolFull(f"{request!r} wants {wanted} blocks, and can have {available}")
+        wanted, available = Counter[int](), [pool.num_free() for pool in self.pools]
+        for group, home, held in zip(self._groups, self._homes, columns, strict=True):
+            whole = ceil_div(len(prompt), group.block_tokens) if is_paged(group) else 1
+            wanted[home] += min(whole, group.blocks_per_request)
+            available[home] += sum(column.block in self.pools[home].holds for column in held)
+        for home, most in enumerate(available):
+            if wanted[home] > most:
+                raise PoolFull(f"{request!r} wants {wanted[home]} blocks, and can have {most}")
         for number, held in enumerate(columns):
             for column in held:
                 self._pool(number).hold(column.block)
         self._requests[request] = Request(prompt[:hit], columns, settled=hit)
         return hit
 
-    def _filed_columns(self, prefix: tuple[int, ...]) -> list[list[Column]] | None:
+    def _filed_columns(self, prefix: Sequence[int]) -> list[list[Column]] | None:
+        """None if one is lacking. Short tables and last columns go first, to find that out soon."""
+        kept = [lengths_kept(group, len(prefix)) for group in self._groups]
         columns: list[list[Column]] = [[] for _ in self._groups]
-        for number, group in enumerate(self._groups):
-            for length in lengths_kept(group, len(prefix)):
+        for number in sorted(range(len(kept)), key=lambda number: len(kept[number])):
+            for length in reversed(kept[number]):
                 block = self._pool(number).find(self._key(number, prefix[:length]))
                 if block is None:
                     return None
                 columns[number].append(Column(block, length))
+            columns[number].reverse()
         return columns
 
     def _grow(self, chunk: Chunk) -> list[Copy]:
@@ -167,8 +173,9 @@ class ListAllocator:
             for length in written:
                 columns.append(Column(pool.take(), length))
             all_columns.append(columns)
+        tokens = Prefix.of(known.tokens) + chunk.tokens
         self._requests[chunk.request] = replace(
-            known, tokens=(*known.tokens, *chunk.tokens), columns=all_columns, drafts=chunk.drafts
+            known, tokens=tokens, columns=all_columns, drafts=chunk.drafts
         )
         return copies
 
@@ -180,16 +187,14 @@ class ListAllocator:
             pool, columns = self._pool(number), known.columns[number]
             if group.keep == "ring":
                 columns = [Column(columns[0].block, length)]
-            for column in columns:
-                is_new = known.settled < column.length <= length
-                on_boundary = column.length % group.block_tokens == 0
-                if self._options.prefix_caching and is_new and on_boundary:
+            for column in [new for new in columns if known.settled < new.length <= length]:
+                if self._options.prefix_caching and column.length % group.block_tokens == 0:
                     pool.file(column.block, self._key(number, known.tokens[: column.length]))
             kept = lengths_kept(group, length)
-            for column in reversed(columns):
-                if column.length not in kept:
-                    pool.release(column.block)
-            all_columns.append([column for column in columns if column.length in kept])
+            first, last = (kept[0], kept[-1]) if kept else (1, 0)
+            for column in reversed([old for old in columns if not first <= old.length <= last]):
+                pool.release(column.block)
+            all_columns.append([column for column in columns if first <= column.length <= last])
         self._requests[request] = Request(known.tokens[:length], all_columns, settled=length)
 
     def _describe(self, requests: list[str], starts: list[int], copies: list[Copy]) -> Step:
@@ -202,13 +207,13 @@ class ListAllocator:
             mapping = []
             for request, start, end in zip(requests, starts, ends, strict=True):
                 columns = self._requests[request].columns[number]
-                mapping += [token_slot(group, columns, at, end) for at in range(start, end)]
+                mapping += token_slots(group, columns, start, end)
             slots.append(np.array(mapping, np.int64))
         return Step(starts, ends, tables, slots, copies)
 
-    def _key(self, group: int, prefix: tuple[int, ...]) -> Key:
+    def _key(self, group: int, prefix: Sequence[int]) -> Key:
         """A block is filed under every token up to its end, not only under its own."""
-        return group, prefix
+        return group, Prefix.of(prefix).digest
 
     def _pool(self, group: int) -> Pool:
         return self.pools[self._homes[group]]
@@ -243,9 +248,9 @@ class ListAllocator:
         if length > self._options.max_len:
             raise TooLong(f"{request!r} would have {length} tokens of {self._options.max_len}")
 
-    def _check_chunk(self, chunk: Chunk, earlier: Sequence[Chunk]) -> None:
+    def _check_chunk(self, chunk: Chunk, earlier: Collection[str]) -> None:
         known = self._running(chunk.request, drafts_allowed=False)
-        if chunk.request in [other.request for other in earlier]:
+        if chunk.request in earlier:
             raise BadEvent(f"{chunk.request!r} is twice in one step")
         if not 1 <= len(chunk.tokens) <= self._options.step_tokens:
             raise BadEvent(f"a chunk has 1 to {self._options.step_tokens} tokens")

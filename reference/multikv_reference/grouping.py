@@ -118,7 +118,10 @@ def packing_depth(all_buckets: Groups) -> int | None:
 def dealt(bucket: list[Cache], parts: int) -> Groups:
     """With the columns side by side, each line is read across and goes to the next part in turn."""
     columns = classes(bucket, page_bytes)
-    lines = [[column[i] for column in columns if i < len(column)] for i in range(len(bucket))]
+    lines: Groups = [[] for _ in bucket]
+    for column in columns:
+        for line, cache in zip(lines, column, strict=False):
+            line.append(cache)
     return [[cache for line in lines[i::parts] for cache in line] for i in range(parts)]
 
 

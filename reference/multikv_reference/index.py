@@ -1,8 +1,8 @@
-"""The index level. Every answer comes from scanning the entries."""
+"""The index level. Every answer comes from one list of entries."""
 
 from multikv_contract import Entry, Location, Plan, StateCache, Step, Table, Topology
 from multikv_contract.errors import UnknownCache, suggestion
-from multikv_contract.places import Container, FlatIndex, GroupId, PagedSlot, RecurrentSlot, require
+from multikv_contract.places import FlatIndex, GroupId, PagedSlot, RecurrentSlot, require
 
 
 def list_entries(topology: Topology, plan: Plan) -> list[Entry]:
@@ -42,6 +42,7 @@ class ScanningIndex:
         self.num_paged = len(paged)
         self.num_recurrent = self.size - len(paged)
         self.first_name = self.entries[0].name
+        self._places = {entry.name: FlatIndex(flat) for flat, entry in enumerate(self.entries)}
         self._borrows = topology.borrows
         self._tables: list[Table] = []
 
@@ -51,14 +52,14 @@ class ScanningIndex:
 
     def find(self, name: str) -> FlatIndex:
         owner = self._borrows.get(name, name)
-        for flat, entry in enumerate(self.entries):
-            if entry.name == owner:
-                return FlatIndex(flat)
-        hint = suggestion(name, [entry.name for entry in self.entries])
-        raise UnknownCache(f"no cache is named {name!r}{hint}")
+        if owner not in self._places:
+            raise UnknownCache(f"no cache is named {name!r}{suggestion(name, self._places)}")
+        return self._places[owner]
 
     def payload_at(self, flat: FlatIndex) -> Location:
-        entry = Container(FlatIndex, self.entries)[flat]
+        if not 0 <= require(flat, FlatIndex).value < len(self.entries):
+            raise UnknownCache(f"{flat!r} is out of range: there are {len(self.entries)}")
+        entry = self.entries[flat.value]
         return Location(entry.payload, entry.slot)
 
     def resolve(self, name: str) -> Location:

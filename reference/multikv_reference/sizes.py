@@ -145,5 +145,6 @@ def pool_of(plan: Plan, group: int) -> int:
     """Which of those pools a group draws from."""
     if plan.groups[group].num_blocks is None:
         return 0
-    earlier = [plan.num_blocks, *(other.num_blocks for other in plan.groups[:group])]
-    return sum(size is not None for size in earlier)
+    if plan.num_blocks is None:
+        return group
+    return 1 + sum(other.num_blocks is not None for other in plan.groups[:group])

@@ -1,5 +1,6 @@
 """One request's block table in one group: a small rule for each kind of retention."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from multikv_contract import Group, Options
@@ -17,7 +18,7 @@ def first_seen(keep: str, span: int | None, position: int) -> int:
     return max(0, position - span + 1) if keep == "window" else position // span * span
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Column:
     """A held block, and the length of the prefix whose data it has once it is complete."""
 
@@ -30,13 +31,13 @@ def is_paged(group: Group) -> bool:
     return group.keep not in ("ring", "state")
 
 
-def lengths_kept(group: Group, length: int) -> list[int]:
+def lengths_kept(group: Group, length: int) -> Sequence[int]:
     """The columns that a settled request of `length` tokens needs, and no others."""
     if not is_paged(group):
         return [length] if length else []
     size = group.block_tokens
     first = first_seen(group.keep, group.span, length) // size
-    return [(column + 1) * size for column in range(first, ceil_div(length, size))]
+    return range((first + 1) * size, length + size, size)
 
 
 def lengths_written(
@@ -57,18 +58,19 @@ def block_table(group: Group, columns: list[Column], length: int) -> list[int]:
     """The blocks by column, with 0 where a paged column has been released."""
     if not is_paged(group):
         return [column.block for column in columns]
-    table = [0] * ceil_div(length, group.block_tokens)
+    size = group.block_tokens
+    table = [0] * ceil_div(length, size)
     for column in columns:
-        table[column.length // group.block_tokens - 1] = column.block
+        table[column.length // size - 1] = column.block
     return table
 
 
-def token_slot(group: Group, columns: list[Column], position: int, end: int) -> int:
-    """Where the token at `position` is written, in a chunk that ends at `end`. 0 is nowhere."""
-    size = group.block_tokens
-    blocks = {column.length: column.block for column in columns}
+def token_slots(group: Group, columns: list[Column], start: int, end: int) -> list[int]:
+    """Where each token of a chunk is written. 0 is nowhere."""
+    size, positions = group.block_tokens, range(start, end)
+    blocks = {column.length: column.block for column in columns if column.length > start}
     if group.keep == "state":
-        return blocks.get(position + 1, 0)
+        return [blocks.get(at + 1, 0) for at in positions]
     if group.keep == "ring":
-        return blocks[end] * size + position % size if position >= end - size else 0
-    return blocks[(position // size + 1) * size] * size + position % size
+        return [blocks[end] * size + at % size if at >= end - size else 0 for at in positions]
+    return [blocks[(at // size + 1) * size] * size + at % size for at in positions]

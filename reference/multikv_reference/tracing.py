@@ -1,11 +1,14 @@
 """What an allocator does, as the lines of a trace."""
 
 from collections.abc import Iterator, Sequence
+from itertools import compress
+from operator import ne
 
 from multikv_contract import Chunk, Options, Plan, Step, trace
 from multikv_reference.sizes import pool_of, pool_sizes
 
 Tables = dict[str, list[list[int]]]  # request, group, column
+_LONG_TABLE = 64
 
 
 def pools(plan: Plan) -> tuple[trace.Pool, ...]:
@@ -30,10 +33,23 @@ def groups(plan: Plan, options: Options) -> tuple[trace.Group, ...]:
 
 
 def changed_tables(before: Tables, after: Tables) -> Iterator[trace.Table]:
+    """A short table is given whole, and of a long one only the columns that changed."""
     for request, tables in after.items():
         for group, table in enumerate(tables):
-            if request not in before or before[request][group] != table:
+            old = before[request][group] if request in before else None
+            if old == table:
+                continue
+            if old is None or len(table) < _LONG_TABLE or len(table) < len(old):
                 yield trace.Table(request, group, tuple(table))
+            else:
+                changed = _changed_columns(old, table)
+                blocks = tuple(table[changed[0] : changed[-1] + 1])
+                yield trace.Table(request, group, blocks, column=changed[0])
+
+
+def _changed_columns(old: list[int], table: list[int]) -> list[int]:
+    """The columns of `table` that `old` lacks, or has another block in."""
+    return [*compress(range(len(old)), map(ne, old, table)), *range(len(old), len(table))]
 
 
 def step_tables(chunks: Sequence[Chunk], step: Step) -> Tables:
@@ -46,15 +62,16 @@ def fresh_blocks(plan: Plan, before: Tables, during: Tables, step: Step) -> list
 
     A page that comes back in another column was released and taken again.
     """
-    copied = [(copy.group.value, copy.target) for copy in step.copies]
+    copied = {(copy.group.value, copy.target) for copy in step.copies}
     fresh = []
     for request, tables in during.items():
         for group, table in enumerate(tables):
             old = before[request][group]
-            for column, block in enumerate(table):
-                held = old if plan.groups[group].keep == "state" else old[column : column + 1]
-                if block and block not in held and (group, block) not in copied:
-                    fresh.append((group, block))
+            if plan.groups[group].keep == "state":
+                taken = [block for block in table if block not in old]
+            else:
+                taken = [table[column] for column in _changed_columns(old, table)]
+            fresh += [(group, block) for block in taken if block and (group, block) not in copied]
     return fresh
 
 

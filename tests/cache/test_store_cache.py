@@ -198,7 +198,7 @@ def test_a_pass_that_fails_leaves_no_prefix():
 
 
 def test_a_dropped_cache_leaves_the_model_as_it_was():
-    model = miniature_of("gemma2").model
+    model = miniature_of.__wrapped__("gemma2").model  # one that no other test has a cache on
     cache = cache_for(model)
     assert model._forward_pre_hooks
     del cache

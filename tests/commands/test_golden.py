@@ -85,6 +85,26 @@ def test_update_leaves_another_sources_line_alone_unless_forced(multikv, tmp_pat
     assert multikv("golden", "check", path).exit_code == 0
 
 
+def test_update_keeps_values_written_by_hand_unless_forced(multikv, save, case):
+    path = save("g.json", case | {"expect": {"plan": {"num_blocks": 11}}})
+    before, output = path.read_bytes(), multikv("golden", "update", path).output
+    assert "written by hand; --force replaces it" in output
+    assert ("0 updated, 0 unchanged, 1 kept" in output, path.read_bytes()) == (True, before)
+    assert "num_blocks: 11 became 10" in multikv("golden", "update", path, "--force").output
+    assert json.loads(path.read_text())["source"] == "reference"
+
+
+@pytest.mark.parametrize(
+    "limit", ["multikv_contract.json_text.MAX_VALUES", f"{update.__module__}.MAX_TEXT_BYTES"]
+)
+def test_update_writes_no_file_that_could_not_be_read(multikv, monkeypatch, save, case, limit):
+    path = save("g.json", case)
+    monkeypatch.setattr(limit, 60)
+    result = multikv("golden", "update", path)
+    assert (result.exit_code, "g.json: is left alone" in result.output) == (2, True)
+    assert json.loads(path.read_text()) == case
+
+
 def test_one_bad_file_stops_the_update_of_all(multikv, save, case):
     good, newer = save("a.json", case), save("b.json", case | {"multikv": 2})
     result = multikv("golden", "update", good, newer)

@@ -160,3 +160,69 @@ def test_diff_of_two_plans_and_of_a_folder(multikv, save, small):
     result = multikv("diff", folder, "--policy", "published", "--policy", "vllm")
     assert result.exit_code == 1
     assert re.search(r"small.json +3 → 2", result.output)
+
+
+BACKENDS = ("--backend", "reference", "--backend", "optimized")
+
+
+def test_two_refusals_are_not_the_same_plans(multikv, save, small):
+    topology = save("t.json", small)
+    result = multikv("diff", topology, *BACKENDS, "--memory=1000")
+    assert result.exit_code == 1
+    assert "Both plans were refused" in result.output
+    assert result.output.count("out_of_memory: one request") == 2
+    recorded = multikv("plan", topology, "--json", "--memory=1000").stdout
+    refusal = save("refusal.json", json.loads(recorded))
+    result = multikv("diff", refusal, refusal)
+    assert (result.exit_code, result.output.count("out_of_memory: as the file")) == (1, 2)
+
+
+def test_a_folder_shows_refusals_and_needs_a_compared_plan(multikv, save, small):
+    folder = save("models/unequal.json", small).parent
+    result = multikv("diff", folder, *BACKENDS, "--layout=layer")
+    assert (result.exit_code, "nothing was compared" in result.output) == (1, True)
+    save("models/llama.json", LLAMA)
+    result = multikv("diff", folder, *BACKENDS, "--layout=layer")
+    assert result.exit_code == 0
+    assert re.search(r"unequal.json +incompatible_pages .* both refused", result.output)
+    assert result.output.count("incompatible_pages: ") == 2
+
+
+LEAVING = """
+import sys
+from multikv_contract import OutOfMemory
+from multikv_reference import ReferenceBackend
+
+class InPlan(ReferenceBackend):
+    def plan(self, topology, options): sys.exit(0)
+
+class InAdvice(ReferenceBackend):
+    def plan(self, topology, options):
+        if options.memory_bytes < 2**64: raise OutOfMemory("too little")
+        sys.exit(0)
+
+class InIndex(ReferenceBackend):
+    def index(self, topology, plan): sys.exit(0)
+
+class InEntries(ReferenceBackend):
+    def index(self, topology, plan): return self
+    def __getattr__(self, name):
+        if name in ("entries", "resolve", "size"): sys.exit(0)
+        raise AttributeError(name)
+"""
+
+
+@pytest.mark.parametrize(
+    ("name", "words"),
+    [
+        ("InPlan", "diff t.json --backend reference"),
+        ("InPlan", "diff . --backend reference"),
+        *((name, "plan t.json") for name in ("InPlan", "InAdvice", "InIndex", "InEntries")),
+        ("InEntries", "plan t.json --json"),
+        ("InEntries", "plan t.json --html t.html"),
+    ],
+)
+def test_a_plug_in_that_exits_is_a_failure(multikv, save, small, name, words):
+    save("t.json", small).with_name("leaving.py").write_text(LEAVING)
+    result = multikv(*words.split(), "--backend", f"leaving:{name}")
+    assert (result.exit_code, "SystemExit" in result.output) == (1, True), result.output

@@ -15,7 +15,7 @@ from multikv_contract.errors import suggestion
 from multikv_contract.json_text import parse_json
 from multikv_contract.quantities import NUMBER, SIZE, TOKENS
 
-quick = settings(max_examples=60, derandomize=True, deadline=None, database=None)
+quick = settings(max_examples=60)
 OPTIONS = {"policy": "vllm", "layout": "block", "memory_bytes": 40 * 2**30, "max_len": 131072}
 LLAMA = {
     "model_type": "llama",

@@ -2,7 +2,11 @@
 
 import io
 import json
+import os
 import re
+import subprocess
+import sys
+import tracemalloc
 from pathlib import Path
 
 import pytest
@@ -11,6 +15,7 @@ from multikv_conformance.backends.loading import load_candidate
 from multikv_conformance.backends.protocol.server import serve
 from multikv_conformance.golden.shipped import FOLDER
 from multikv_contract import BadInput, limits
+from multikv_contract.json_text import parse_json
 
 OPTIONS = {"policy": "vllm", "layout": "block", "memory_bytes": 2**34, "max_len": 2**16}
 READERS = [["plan"], ["topology"], ["diff", "g.json"], ["golden", "check"], ["golden", "update"]]
@@ -48,6 +53,48 @@ def test_too_many_lines(multikv, tmp_path):
     assert "known: lists more failures than" in multikv("check", "--known", "known").output
     (tmp_path / "g.jsonl").write_text("\r" * (2**22 + 1))
     assert "g.jsonl: has more lines than" in multikv("golden", "check", "g.jsonl").output
+
+
+def keys(count, value="0"):
+    return "{" + ",".join(f'"{number}":{value}' for number in range(count)) + "}"
+
+
+@pytest.mark.parametrize("value", ["0", '{"}":"\\""}'])
+def test_too_many_keys_are_refused_before_any_is_built(value):
+    text = keys(4 * limits.MAX_KEYS, value)
+    tracemalloc.start()
+    try:
+        with pytest.raises(BadInput, match="more keys than the limit"):
+            parse_json(text)
+        assert tracemalloc.get_traced_memory()[1] < len(text)
+    finally:
+        tracemalloc.stop()
+
+
+def test_only_an_objects_own_keys_count():
+    assert len(parse_json(keys(limits.MAX_KEYS, '{"a:{":"\\\\","b":"\\":"}'))) == limits.MAX_KEYS
+    with pytest.raises(BadInput, match="more keys than the limit"):
+        parse_json(keys(limits.MAX_KEYS + 1))
+
+
+CAPPED = """
+import resource, sys
+import multikv_cli.golden
+from multikv_cli.main import main
+used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
+resource.setrlimit(resource.RLIMIT_AS, (used + (int(sys.argv[1]) << 20),) * 2)
+main(["golden", "check", "g.json", "--backend", "reference"])
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="caps its memory through /proc")
+@pytest.mark.parametrize("spare_mib", [16, 128], ids=["reading", "parsing"])
+def test_running_out_of_memory_is_one_error(tmp_path, spare_mib):
+    (tmp_path / "g.json").write_text("[" + '["ab"],' * 2_000_000 + "0]")
+    command = [sys.executable, "-c", CAPPED, str(spare_mib)]
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (2, "multikv: g.json: cannot be read: out of memory\n")
 
 
 def state(**tensor):
@@ -104,6 +151,9 @@ def test_a_plan_past_64_bits_is_not_written(multikv, save, small):
     assert (result.exit_code, "past 64 bits" in result.output) == (2, True)
 
 
+FORK = {"op": "fork", "request": "a", "child": "b"}
+
+
 def steps(tokens, count=1):
     step = {"op": "step", "chunks": [{"request": "a", "tokens": [1] * tokens}]}
     return [{"op": "admit", "request": "a", "prompt": [1]}, *[step] * count]
@@ -113,8 +163,9 @@ def steps(tokens, count=1):
     ("changes", "status", "words"),
     [
         ({"events": steps(1, 10_000)}, 2, "events: has 10,001 items"),
-        ({"events": steps(2**17)}, 2, "events: hold 131,073 tokens"),
-        ({"events": steps(2048, 33)}, 0, "the blocks of the steps would be 33,792"),
+        ({"events": steps(2**20)}, 2, "events: hold 1,048,577 tokens"),
+        ({"events": [*steps(2048, 16), *[FORK] * 100]}, 0, "the blocks of the steps would be"),
+        ({"events": steps(32, 9000)}, 0, "the cells in the tables of the steps would be"),
         ({"events": steps(1), "options": OPTIONS | {"memory_bytes": 2**50}}, 0, "store's memory"),
     ],
 )
@@ -153,7 +204,7 @@ def test_too_much_to_serve(small):
         opened | {"op": "index"},
         opened | {"op": "allocator"},
         {"op": "attach", "tables": [ragged]},
-        steps(2**19)[1],
+        steps(2**21)[1],
     )
     assert "at most 16,777,216 cells" in attach["error"]["message"]
     assert "the slots of the steps would be" in step["error"]["message"]

@@ -2,7 +2,6 @@
 
 import gc
 import random
-import tracemalloc
 import weakref
 from dataclasses import replace
 
@@ -181,26 +180,20 @@ def test_steps_keep_no_tensors(backend):
     assert allocations.peak > held[-1] == held[1]
 
 
-def test_steps_keep_no_memory(numba_backend):
+def test_steps_keep_no_memory(numba_backend, growth_per_round):
     twins = hybrid(numba_backend)
     twins.begin({"a": 9, "b": 2})
     inputs = inputs_for(twins.tokens)
 
-    def run(steps):
-        for again in range(steps):
-            twins.store.begin(twins.step)
-            every_operation(twins.store, twins.index, inputs)
-            twins.store.pool(twins.slot("latent"), inputs[0], Pooling(2, again=again))
-        gc.collect()
-        return tracemalloc.get_traced_memory()[0]
+    def run(number):
+        twins.store.begin(twins.step)
+        every_operation(twins.store, twins.index, inputs)
+        twins.store.pool(twins.slot("latent"), inputs[0], Pooling(2, again=number % 100))
 
-    run(1)
-    tracemalloc.start()
-    try:
-        before, after = run(300), run(300)
-    finally:
-        tracemalloc.stop()
-    assert after - before < 300 * 32
+    run(0)  # compiles the kernels
+    growth = growth_per_round(run)
+    print("GROWTH", growth)
+    assert growth < 32
 
 
 @pytest.mark.parametrize(

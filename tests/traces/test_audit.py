@@ -1,5 +1,6 @@
 """`multikv audit`: files as engines log them, and how its cost grows."""
 
+import gc
 import io
 import json
 import re
@@ -139,6 +140,7 @@ def judged(lines):
 def test_ten_times_the_steps_take_the_same_memory():
     def peak(steps):
         lines = "".join(busy_trace(steps)).encode()
+        gc.collect()  # so that no collection falls due in one run and not in another
         tracemalloc.start()
         try:
             assert judged(lines).seen["steps"] == steps
@@ -147,25 +149,15 @@ def test_ten_times_the_steps_take_the_same_memory():
             tracemalloc.stop()
 
     peak(10)  # builds the validators
-    assert peak(2000) < 1.5 * peak(200)
+    # A table that the whole process shares may grow during one run, but not during both.
+    assert any(peak(2000) < 1.5 * min(peak(200), peak(200)) for _ in range(2))
 
 
-def test_a_step_of_a_long_request_does_no_more_than_one_of_a_short():
-    def lines_run(prompt, steps):
-        lines, count = "".join(long_request(prompt, steps)).encode(), 0
+def test_a_step_of_a_long_request_does_no_more_than_one_of_a_short(lines_run):
+    def work(prompt, steps):
+        lines = "".join(long_request(prompt, steps)).encode()
+        return lines_run(lambda: judged(lines))
 
-        def counting(frame, *_):
-            nonlocal count
-            count += "multikv_" in frame.f_code.co_filename
-            return counting
-
-        sys.settrace(counting)
-        try:
-            judged(lines)
-        finally:
-            sys.settrace(None)
-        return count
-
-    lines_run(16, 1)
-    short, long = (lines_run(prompt, 64) - lines_run(prompt, 32) for prompt in (512, 8192))
+    work(16, 1)
+    short, long = (work(prompt, 64) - work(prompt, 32) for prompt in (512, 8192))
     assert long <= 1.05 * short

@@ -13,16 +13,27 @@ from multikv_contract.formats import to_json
 
 @dataclass(frozen=True)
 class Side:
-    """A case and its plan, or the code of its refusal."""
+    """A case and its plan, or the code of its refusal. A recorded refusal has no `reason`."""
 
     case: Case
     answer: Plan | str
+    reason: str = ""
 
     def figures(self) -> list[str]:
         if isinstance(self.answer, str):
             return [self.answer, "-", "-"]
         wasted = waste(self.case.topology, self.case.options, self.answer)
         return [str(len(self.answer.groups)), f"{self.answer.capacity_tokens:,}", f"{wasted:,.3f}"]
+
+
+def both_refused(before: Side, after: Side) -> list[str]:
+    """A line for each refusal, if neither side has a plan."""
+    if isinstance(before.answer, Plan) or isinstance(after.answer, Plan):
+        return []
+    return [
+        f"  {which}: {side.answer}: {side.reason or 'as the file records'}"
+        for which, side in (("first", before), ("second", after))
+    ]
 
 
 def side_changes(before: Side, after: Side) -> list[str]:
@@ -41,5 +52,8 @@ def comparison_table(sides: Mapping[str, tuple[Side, Side]]) -> str:
     for name, (before, after) in sides.items():
         pairs = zip(before.figures(), after.figures(), strict=True)
         figures = [old if old == new else f"{old} → {new}" for old, new in pairs]
-        rows.append([name, *figures, len(side_changes(before, after))])
+        changes = (
+            "both refused" if both_refused(before, after) else len(side_changes(before, after))
+        )
+        rows.append([name, *figures, changes])
     return columns(rows)

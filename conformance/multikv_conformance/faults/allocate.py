@@ -23,7 +23,7 @@ class _Allocator(ListAllocator):
         all_columns = [*known.columns[:group], columns, *known.columns[group + 1 :]]
         self._requests[request] = replace(known, columns=all_columns)
 
-    def _lookup(self, group: int, prefix: tuple[int, ...]) -> list[Column | None]:
+    def _lookup(self, group: int, prefix: Sequence[int]) -> list[Column | None]:
         """The columns that one group needs for a hit, with None for each that is not filed."""
         lengths = lengths_kept(self._groups[group], len(prefix))
         blocks = [self._pool(group).find(self._key(group, prefix[:end])) for end in lengths]
@@ -79,7 +79,7 @@ class ForeignBlockSize(_Allocator):
 class WrongStateDivisor(_Allocator):
     """After a hit, a state's column is found by dividing by the largest block size."""
 
-    def _filed_columns(self, prefix: tuple[int, ...]) -> list[list[Column]] | None:
+    def _filed_columns(self, prefix: Sequence[int]) -> list[list[Column]] | None:
         columns = super()._filed_columns(prefix)
         divisor = max(group.block_tokens for group in self._groups)
         for number in self._keeping("state") if columns is not None and prefix else ():
@@ -107,7 +107,7 @@ class SnapshotOffBoundary(_Allocator):
 class HitFromOneGroup(_Allocator):
     """The first paged group decides a prefix hit, though another may lack it."""
 
-    def _filed_columns(self, prefix: tuple[int, ...]) -> list[list[Column]] | None:
+    def _filed_columns(self, prefix: Sequence[int]) -> list[list[Column]] | None:
         found = [self._lookup(number, prefix) for number in range(len(self._groups))]
         deciding = next((n for n, group in enumerate(self._groups) if is_paged(group)), 0)
         return None if None in found[deciding] else [list(filter(None, own)) for own in found]
@@ -116,10 +116,10 @@ class HitFromOneGroup(_Allocator):
 class HitWithoutRing(_Allocator):
     """A prefix hit leaves the ring out."""
 
-    def _lookup(self, group: int, prefix: tuple[int, ...]) -> list[Column | None]:
+    def _lookup(self, group: int, prefix: Sequence[int]) -> list[Column | None]:
         return [] if self._groups[group].keep == "ring" else super()._lookup(group, prefix)
 
-    def _filed_columns(self, prefix: tuple[int, ...]) -> list[list[Column]] | None:
+    def _filed_columns(self, prefix: Sequence[int]) -> list[list[Column]] | None:
         found = [self._lookup(number, prefix) for number in range(len(self._groups))]
         complete = all(None not in own for own in found)
         return [list(filter(None, own)) for own in found] if complete else None
@@ -152,9 +152,9 @@ class HashOfRows(_Allocator):
     An allocator sees no caches, so a paged block longer than the shortest counts as compressed.
     """
 
-    def _key(self, group: int, prefix: tuple[int, ...]) -> Key:
+    def _key(self, group: int, prefix: Sequence[int]) -> Key:
         if not is_paged(self._groups[group]):
-            return group, prefix
+            return super()._key(group, prefix)
         size = self._groups[group].block_tokens
         rows = min(other.block_tokens for other in self._groups)
         return group, tuple(token for at, token in enumerate(prefix) if at % size < rows)

@@ -12,7 +12,8 @@ from multikv_conformance.judges.changes import plan_changes
 from multikv_conformance.verdict.finding import Mismatch
 from multikv_contract import BadInput, Case, Unsupported
 from multikv_contract.formats import to_json
-from multikv_contract.json_text import read_text
+from multikv_contract.json_text import count_values, read_text
+from multikv_contract.limits import MAX_TEXT_BYTES
 
 
 def update(paths: Iterable[Path], *, force: bool) -> Iterator[tuple[str, str, list[str]]]:
@@ -26,10 +27,8 @@ def update(paths: Iterable[Path], *, force: bool) -> Iterator[tuple[str, str, li
     for path, cases in files.items():
         changed, report = {}, []
         for place, case in cases.items():
-            if case.source not in (None, SOURCE) and not force:
-                report.append(
-                    (place, "kept", [f"its source is {case.source}; --force replaces it"])
-                )
+            if not force and (origin := _other_origin(case)):
+                report.append((place, "kept", [f"{origin}; --force replaces it"]))
                 continue
             try:
                 new = recorded(case)
@@ -44,8 +43,28 @@ def update(paths: Iterable[Path], *, force: bool) -> Iterator[tuple[str, str, li
                 changed[place] = new
             report.append((place, "unchanged" if new == case else "updated", _changes(case, new)))
         if changed:
-            write_atomically(path, _rewritten(path, changed))
+            text = _rewritten(path, changed)
+            _require_readable(path, text, changed)
+            write_atomically(path, text)
         yield from report
+
+
+def _other_origin(case: Case) -> str | None:
+    """Why the case's values are not the reference's to replace."""
+    if case.source is None:
+        return None if case.expect is None else "its expect has no source, so it is written by hand"
+    return None if case.source == SOURCE else f"its source is {case.source}"
+
+
+def _require_readable(path: Path, text: str, changed: dict[str, Case]) -> None:
+    """Whole values can come to much more than a case's inputs."""
+    try:
+        if len(text.encode(errors="replace")) > MAX_TEXT_BYTES:
+            raise BadInput(f"is larger than the limit of {MAX_TEXT_BYTES >> 20} MiB")
+        for each in [text] if str(path) in changed else text.split("\n"):
+            count_values(each)
+    except BadInput as error:
+        raise BadInput(f"is left alone: with the new values it {error}", file=str(path)) from None
 
 
 def _rewritten(path: Path, changed: dict[str, Case]) -> str:

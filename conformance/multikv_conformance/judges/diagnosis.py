@@ -7,6 +7,7 @@ from typing import Any
 from multikv_conformance.verdict.finding import Path
 from multikv_contract import Admit, Batch, Event, Outcome, Plan
 from multikv_reference.allocate import ListAllocator
+from multikv_reference.prefixes import Prefix
 from multikv_reference.sizes import pool_of
 from multikv_reference.tables import lengths_kept
 
@@ -20,7 +21,7 @@ def allocator_shapes(
     if path[0] == "slots" and len(path) == 3 and isinstance(event, Batch) and "slots" in right:
         yield from _slot(plan, event, right, int(path[1]), int(path[2]), got)
     if path[0] == "hit" and isinstance(event, Admit) and got > right.get("hit", got):
-        yield from _hit(plan, model, event.prompt[:got])
+        yield from _hit(plan, model, Prefix.of(event.prompt[:got]))
     if path[0] == "free" and "error" in right:
         yield "The event was refused, and a refusal changes nothing."
 
@@ -53,10 +54,11 @@ def _slot(
             yield f"{got} is this token's slot in group {other}."
 
 
-def _hit(plan: Plan, model: ListAllocator, prefix: tuple[int, ...]) -> Iterator[str]:
+def _hit(plan: Plan, model: ListAllocator, prefix: Prefix) -> Iterator[str]:
     for number, group in enumerate(plan.groups):
         pool = model.pools[pool_of(plan, number)]
+        keys = ((number, Prefix.of(prefix[:n]).digest) for n in lengths_kept(group, len(prefix)))
         if len(prefix) % group.block_tokens:
             yield f"{len(prefix)} tokens end inside a block of group {number}."
-        elif not all(pool.find((number, prefix[:n])) for n in lengths_kept(group, len(prefix))):
+        elif not all(map(pool.find, keys)):
             yield f"Group {number}, which keeps {group.keep}, lacks these {len(prefix)} tokens."

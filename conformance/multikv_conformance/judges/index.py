@@ -63,12 +63,15 @@ def _compare_names(expected: list[ExpectedEntry], given: list[dict[str, Any]]) -
 
 def _positions(entries: list[dict[str, Any]], flat: int, field: str) -> dict[str, int]:
     """An entry's other numbers: first those that `field` equals in most entries of its payload."""
+    in_group, sizes = [], Counter[int]()
+    for entry in entries:
+        in_group.append(sizes[entry["group"]])
+        sizes[entry["group"]] += 1
 
     def numbers(at: int) -> dict[str, int]:
         entry = entries[at]
-        in_group = sum(other["group"] == entry["group"] for other in entries[:at])
         found = {"flat index": at, "layer number": entry["layer"], "group id": entry["group"]}
-        return found | {"place in its group": in_group}
+        return found | {"place in its group": in_group[at]}
 
     alike = [at for at, e in enumerate(entries) if e["payload"] == entries[flat]["payload"]]
     fits = Counter(

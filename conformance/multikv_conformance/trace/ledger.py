@@ -1,30 +1,34 @@
 """What is true of each request, whichever blocks an allocator gives it."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from multikv_contract import Admit, Batch, Event, Fork, Free, Preempt, Resume, Rollback
 
 
 @dataclass(frozen=True)
 class History:
-    """`tags[n]` names the first n tokens. `prompt` is what the request was started to compute."""
+    """`prompt` is what the request was started to compute."""
 
     tokens: tuple[int, ...] = ()
-    tags: tuple[int, ...] = (0,)
     prompt: tuple[int, ...] = ()
     drafts: int = 0
     preempted: bool = False
     hit: int = 0
 
-    def extended(self, tokens: tuple[int, ...], drafts: int = 0) -> "History":
-        tags = list(self.tags)
-        for token in tokens:
+    @cached_property
+    def tags(self) -> tuple[int, ...]:
+        """`tags[n]` names the first n tokens."""
+        tags = [0]
+        for token in self.tokens:
             tags.append((tags[-1] * 1_000_003 + token + 1) % (2**61 - 1))
-        return replace(self, tokens=self.tokens + tokens, tags=tuple(tags), drafts=drafts)
+        return tuple(tags)
+
+    def extended(self, tokens: tuple[int, ...], drafts: int = 0) -> "History":
+        return replace(self, tokens=self.tokens + tokens, drafts=drafts)
 
     def without(self, drafts: int) -> "History":
-        length = len(self.tokens) - drafts
-        return replace(self, tokens=self.tokens[:length], tags=self.tags[: length + 1], drafts=0)
+        return replace(self, tokens=self.tokens[: len(self.tokens) - drafts], drafts=0)
 
 
 def record(requests: dict[str, History], event: Event, hit: int) -> None:
