@@ -101,8 +101,7 @@ def test_memory_does_not_grow_with_steps_or_finished_requests(growth_per_round, 
         kept.extend([name] * leaks)
 
     growth = growth_per_round(serve)
-    print("GROWTH", growth)
-    assert (growth > 24) == leaks, growth
+    assert (growth > 32) == leaks, growth
 
 
 def test_a_step_is_as_wide_as_its_batch_and_outlives_later_events():

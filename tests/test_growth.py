@@ -10,7 +10,7 @@ from multikv_conformance.answers import index_answer
 from multikv_conformance.bounds import require_bounded
 from multikv_conformance.judges.index import compare_index
 from multikv_conformance.verdict.finding import Mismatch
-from multikv_contract import Case, Chunk
+from multikv_contract import Case, Chunk, GroupId
 from multikv_contract.formats import from_json
 from multikv_reference import ReferenceBackend
 
@@ -107,9 +107,33 @@ def test_explaining_a_wrong_slot_among_ten_times_the_caches(lines_run):
         index = REFERENCE.index(read.topology, plan)
         expected = index_answer(index)
         expected["entries"][0]["slot"] = 1
-        return lines_run(lambda: pytest.raises(Mismatch, compare_index, expected, index))
+
+        def explain():
+            with pytest.raises(Mismatch, match="slot: expected 1, got 0"):
+                compare_index(expected, index)
+
+        return lines_run(explain)
 
     assert work(600) <= 15 * work(60)
+
+
+@pytest.mark.parametrize("groups", [[0], [0, 1], [0, 1, 2]])
+def test_finding_a_hit_that_ends_at_an_evicted_block(lines_run, groups):
+    def work(tokens):
+        value = long_prompt(tokens)
+        value["topology"] |= {"caches": list(map(cache, groups))}
+        value["topology"] |= {"groups": [[f"c{number}"] for number in groups]}
+        read, plan = planned(value)
+        allocator, prompt = REFERENCE.allocator(plan, read.options), read.events[0].prompt
+        allocator.admit("a", prompt)
+        for start in range(0, tokens, 64):
+            allocator.step([Chunk("a", prompt[start : start + 64])])
+        allocator.pools[0].evict(allocator.block_table("a", GroupId(0))[tokens // 32])
+        lines = lines_run(lambda: allocator.admit("b", prompt))
+        assert len(allocator.block_table("b", GroupId(0))) == tokens // 32
+        return lines
+
+    assert work(10240) <= 15 * work(1024)
 
 
 def test_the_reference_hides_no_square_in_a_built_in():

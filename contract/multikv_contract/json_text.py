@@ -10,7 +10,14 @@ from pathlib import Path
 from multikv_contract.errors import BadInput
 from multikv_contract.limits import MAX_KEYS, MAX_LINES, MAX_NESTING, MAX_TEXT_BYTES, MAX_VALUES
 
-_STRING_OR_MARK = re.compile(r'"[^"\\]*+(?:\\.[^"\\]*+)*+"?|[{}:]')
+_PIECE = re.compile(
+    r"""
+    (?P<run> (?: [^"{}]+ | "[^"\\:]*" ){1,1000} )  # no braces, and each colon follows a key
+    | " [^"\\]*+ (?: \\. [^"\\]*+ )*+ "?  # any other string
+    | (?P<open> \{ ) | (?P<close> \} )
+    """,
+    re.VERBOSE,
+)
 
 
 @contextmanager
@@ -93,14 +100,13 @@ def count_values(text: str) -> None:
 def _count_keys(text: str) -> None:
     """Before parsing, which would build a whole object first."""
     keys: list[int] = []  # of each open object
-    for found in _STRING_OR_MARK.finditer(text):
-        mark = found[0]
-        if mark == "{":
+    for piece in _PIECE.finditer(text):
+        if piece.lastgroup == "open":
             keys.append(0)
-        elif keys and mark == "}":
+        elif keys and piece.lastgroup == "close":
             keys.pop()
-        elif keys and mark == ":":
-            keys[-1] += 1
+        elif keys and piece.lastgroup == "run":
+            keys[-1] += text.count(":", *piece.span())
             if keys[-1] > MAX_KEYS:
                 raise BadInput(f"has an object with more keys than the limit of {MAX_KEYS:,}")
 

@@ -54,6 +54,7 @@ class ListAllocator:
         self._requests: dict[str, Request] = {}
         self.pools = [Pool(size) for size in pool_sizes(plan)]
         self._homes = [pool_of(plan, group) for group in range(len(plan.groups))]
+        self._last_lacking = [0] * len(plan.groups)
 
     def admit(self, request: str, prompt: Sequence[int]) -> int:
         self._check_new(request)
@@ -142,16 +143,22 @@ class ListAllocator:
         return hit
 
     def _filed_columns(self, prefix: Sequence[int]) -> list[list[Column]] | None:
-        """None if one is lacking. Short tables and last columns go first, to find that out soon."""
+        """None if one is lacking. The order of looking only serves to find that out soon.
+
+        Short tables go first, and in each group the column that was lacking last time.
+        """
         kept = [lengths_kept(group, len(prefix)) for group in self._groups]
         columns: list[list[Column]] = [[] for _ in self._groups]
         for number in sorted(range(len(kept)), key=lambda number: len(kept[number])):
-            for length in reversed(kept[number]):
-                block = self._pool(number).find(self._key(number, prefix[:length]))
+            pool, suspect = self._pool(number), self._last_lacking[number]
+            if suspect in kept[number] and pool.find(self._key(number, prefix[:suspect])) is None:
+                return None
+            for length in kept[number]:
+                block = pool.find(self._key(number, prefix[:length]))
                 if block is None:
+                    self._last_lacking[number] = length
                     return None
                 columns[number].append(Column(block, length))
-            columns[number].reverse()
         return columns
 
     def _grow(self, chunk: Chunk) -> list[Copy]:

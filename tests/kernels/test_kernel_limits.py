@@ -191,9 +191,7 @@ def test_steps_keep_no_memory(numba_backend, growth_per_round):
         twins.store.pool(twins.slot("latent"), inputs[0], Pooling(2, again=number % 100))
 
     run(0)  # compiles the kernels
-    growth = growth_per_round(run)
-    print("GROWTH", growth)
-    assert growth < 32
+    assert growth_per_round(run) < 32
 
 
 @pytest.mark.parametrize(
