@@ -1,6 +1,7 @@
 """The store level, one token and one row at a time. The contract's `Store` states each rule."""
 
 from collections.abc import Sequence
+from itertools import groupby
 from typing import NamedTuple
 
 import torch
@@ -103,20 +104,23 @@ class RowStore:
         value_dim: int | None = None,
     ) -> Tensor:
         first = self._paged[readings[0].slot].cache
+        for other in (self._paged[reading.slot].cache for reading in readings):
+            if _row_form(other) != _row_form(first):
+                raise Unsupported(f"{first.name!r} and {other.name!r} have rows of different forms")
         if isinstance(first, KvCache):
             key, value = slice(first.key_dim), slice(first.key_dim, None)
         else:
             key, value = slice(None), slice(value_dim)
         results = []
         for token in self._tokens:
-            rows = [torch.zeros(0)]
+            rows = []
             for reading in readings:
                 pages, selection = self._paged[reading.slot], reading.selection
                 wanted = visible_rows(pages.cache, token.position)
                 if selection is not None:
                     wanted = selection.rows[token.number, : selection.counts[token.number]].tolist()
-                rows += [self._row(pages, token.chunk, row) for row in wanted]
-            seen = torch.cat(rows).view(len(rows) - 1, heads(first), head_width(first))
+                rows.append(self._rows(pages, token.chunk, wanted))
+            seen = torch.cat(rows).unflatten(1, (heads(first), head_width(first)))
             query = queries[token.number].float() * scale
             results.append(attention(query, seen[..., key], seen[..., value], sinks))
         return torch.stack(results)
@@ -164,7 +168,7 @@ class RowStore:
             return {row: keys.rows[before + row] for row in range((token.position + 1) // run)}
         pages = self._paged[keys]
         visible = visible_rows(pages.cache, token.position)
-        return {row: self._row(pages, token.chunk, row) for row in visible}
+        return dict(zip(visible, self._rows(pages, token.chunk, visible), strict=True))
 
     def _block(self, pages: Pages[C], chunk: int, column: int) -> int:
         table = self._index.block_table_for_group(pages.group_id)
@@ -181,6 +185,19 @@ class RowStore:
         view = row_view(pages, self._block(pages, chunk, column), position)
         return load(view, pages.cache.dtype).float()
 
+    def _rows(self, pages: Pages[PagedCache], chunk: int, rows: list[int]) -> Tensor:
+        """The same for many rows, not of a ring, a page at a time: [rows, width]."""
+        cache = pages.cache
+        in_page, width = pages.group.block_tokens // cache.tokens_per_row, head_width(cache)
+        found = [torch.zeros(0, heads(cache), row_bytes(cache), dtype=torch.uint8)]
+        for column, own in groupby(rows, lambda row: row // in_page):
+            block = self._block(pages, chunk, column)
+            page = pages.block(block)[: in_page * heads(cache) * row_bytes(cache)]
+            places = torch.tensor([row % in_page for row in own])
+            found.append(page.view(in_page, heads(cache), -1).index_select(0, places))
+        unpadded = torch.cat(found)[..., : width * DTYPE_BYTES[cache.dtype]]
+        return load(unpadded, cache.dtype).float().view(len(rows), heads(cache) * width)
+
     def _state(self, pages: Pages[StateCache], tensor: int, token: Token) -> Tensor:
         """The state before a chunk's first token. A new request's block holds old bytes."""
         declared = pages.cache.tensors[tensor]
@@ -194,6 +211,10 @@ class RowStore:
     ) -> None:
         if block := self._token_slot(pages, token):
             save(tensor_view(pages, block, tensor), pages.cache.tensors[tensor].dtype, state)
+
+
+def _row_form(cache: PagedCache) -> tuple[int, int, int]:
+    return heads(cache), head_width(cache), cache.key_dim if isinstance(cache, KvCache) else 0
 
 
 def visible_rows(cache: PagedCache, position: int) -> list[int]:

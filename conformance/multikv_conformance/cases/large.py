@@ -7,7 +7,17 @@ last tile partly filled; some are whole vectors, to reach the fast paths.
 from multikv_conformance.cases.scenarios import Scenario
 from multikv_conformance.cases.script import Script, text
 from multikv_conformance.cases.topologies import AWKWARD, kv, latent, published
-from multikv_contract import Admit, Batch, Cache, Fork, Free, Rollback, StateCache, StateTensor
+from multikv_contract import (
+    Admit,
+    Batch,
+    Cache,
+    Dtype,
+    Fork,
+    Free,
+    Rollback,
+    StateCache,
+    StateTensor,
+)
 
 
 def _state(layer: int) -> Cache:
@@ -49,6 +59,54 @@ LONG = published(
             block_tokens=20,
         )
     ],
+)
+
+
+def _tensors(layer: int, *tensors: tuple[Dtype, tuple[int, ...]], block_tokens: int = 8) -> Cache:
+    own = tuple(StateTensor(shape=shape, dtype=dtype) for dtype, shape in tensors)
+    name = f"layers.{layer}.state"
+    return StateCache(name=name, layer=layer, tensors=own, block_tokens=block_tokens)
+
+
+# For numbers at the ends of their range. The judge of arithmetic knows it, and the next, by name.
+EXTREME = published(
+    "extreme",
+    [_tensors(0, ("float32", (3, 16, 6)), ("int64", (8, 2)), ("int32", (4, 2)))],
+    [_tensors(1, ("float32", (3, 16, 6)), ("float16", (16, 3)), ("bfloat16", (16, 3)))],
+    [
+        kv("attn", 2, heads=1, key_dim=16, dtype="bfloat16", block_tokens=8),
+        latent("attn", 3, dim=32, dtype="float16", block_tokens=8),
+        latent("indexer", 3, dim=16, tokens_per_row=2, dtype="float8_e4m3fn", block_tokens=8),
+    ],
+    [
+        latent(dtype, 4, dim=16, dtype=dtype, keep="ring", block_tokens=8)
+        for dtype in ("bfloat16", "float16", "float8_e4m3fn", "float8_e5m2", "int8", "uint8")
+    ],
+)
+
+# Every kind of retention, past the 1,024, 2,048 and 4,096 rows at which kernels change their way.
+CROSSED = published(
+    "crossed",
+    [latent("attn", 0, dim=24, dtype="bfloat16", keep="window", span=1100, block_tokens=128)],
+    [
+        latent("attn", 1, dim=24, dtype="float8_e4m3fn", block_tokens=256),
+        latent("attn", 2, dim=24, tokens_per_row=4, dtype="bfloat16", block_tokens=256),
+    ],
+    [kv("attn", 3, heads=2, key_dim=16, dtype="float16", keep="chunk", span=2120, block_tokens=40)],
+    [
+        kv(
+            "attn",
+            4,
+            heads=2,
+            key_dim=16,
+            dtype="float8_e5m2",
+            keep="window",
+            span=1030,
+            block_tokens=64,
+        )
+    ],
+    [latent("ring", 5, dim=16, dtype="float32", keep="ring", block_tokens=400)],
+    [_tensors(6, ("float32", (1, 16, 8)), ("bfloat16", (8, 3)), block_tokens=256)],
 )
 
 # Pages and strides past 32 bits; with a few dozen requests, slots too.
@@ -110,6 +168,26 @@ def long_context(script: Script) -> None:
     script.reach(a=595)
 
 
+def chunk_and_decodes(script: Script) -> None:
+    """A chunk of a few tiles, and then steps short enough for a kernel of decodes."""
+    script.admit("a", text(1), 34)
+    script.admit("b", text(2), 1)
+    script.reach(a=34)
+    script.reach(b=1, a=35)
+    script.reach(a=40)
+
+
+def far_context(script: Script) -> None:
+    """A decode that ends a run of 128, drafts, and a chunk that passes a multiple of 2,120."""
+    script.admit("a", text(1, 4250), 4223)
+    script.admit("b", text(2), 2)
+    script.reach(a=2100)
+    script.reach(a=4223)
+    script.reach(b=1, a=4224)
+    script.do(Batch((script.chunk("a", 4225, text(4, 2)),)), Rollback("a", 1))
+    script.reach(a=4243, b=2)
+
+
 def long_prefix(script: Script) -> None:
     """Prompts that differ from a long cached one in one token, and only in its high bits."""
     known = text(1, 600)
@@ -140,8 +218,21 @@ LARGE = {
         {"max_len": 60, "prefix_caching": True, "checkpoint_blocks": 1, "draft_tokens": 2},
     ),
     "long-context": Scenario(long_context, {"max_len": 600}),
+    "chunk-and-decodes": Scenario(chunk_and_decodes),
+    "far-context": Scenario(
+        far_context, {"max_len": 4250, "step_tokens": 2200, "draft_tokens": 2}, requests=2
+    ),
     "long-prefix": Scenario(long_prefix, {"max_len": 600, "prefix_caching": True}),
     "crowd": Scenario(crowd, {"max_len": 4}, requests=70),
 }
 # Each topology and the scenario on which its operations get random numbers.
-ARITHMETIC = ((AWKWARD, "short"), (BROAD, "short"), (WIDE, "long-chunks"), (LONG, "long-context"))
+ARITHMETIC = (
+    (AWKWARD, "short"),
+    (BROAD, "short"),
+    (WIDE, "long-chunks"),
+    (LONG, "long-context"),
+    (EXTREME, "chunk-and-decodes"),
+    (CROSSED, "far-context"),
+)
+# Those that take Triton's interpreter minutes.
+LONG_TO_INTERPRET = (CROSSED,)

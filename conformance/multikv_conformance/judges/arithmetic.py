@@ -3,17 +3,26 @@
 Tags are exact in every dtype and need no scale, gate or decay, so they judge none of these.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from math import prod
 
 import torch
-from torch import Tensor
 
 from multikv_conformance.judges.allocate import Stepped
 from multikv_conformance.judges.arguments import Arguments
+from multikv_conformance.judges.crossings import Crossings
 from multikv_conformance.judges.dirty import DirtyStore
+from multikv_conformance.judges.extremes import Extremes
+from multikv_conformance.judges.operations import (
+    MOST_READING,
+    Operations,
+    Result,
+    Results,
+    selected,
+)
 from multikv_conformance.judges.tags import key_dim
-from multikv_conformance.verdict.finding import Finding, Mismatch, mismatch
+from multikv_conformance.judges.whereabouts import Whereabouts, located
+from multikv_conformance.verdict.finding import mismatch
 from multikv_contract import (
     Backend,
     Case,
@@ -24,9 +33,9 @@ from multikv_contract import (
     Pooled,
     Pooling,
     Reading,
+    RecurrentSlot,
     Selection,
     StateCache,
-    Topology,
 )
 from multikv_reference import ReferenceBackend
 from multikv_reference.sizes import DTYPE_BYTES, head_width, heads, row_bytes
@@ -34,81 +43,87 @@ from multikv_reference.sizes import DTYPE_BYTES, head_width, heads, row_bytes
 TOLERANCE = 1e-3
 _RULE = f"Arithmetic is float32, within {TOLERANCE}, on numbers rounded to the cache's dtype."
 _FEW_TOKENS = 8
-_MOST_READING = 64  # tokens of a step. A longer one only writes, for the reference is slow.
 _SHARING_A_HEAD = (1, 68, 4, 12, 20)
-Results = Iterator[tuple[str, Tensor]]
+# The topologies that are made for operations of their own.
+_OWN: dict[str, type[Operations]] = {"extreme": Extremes, "crossed": Crossings}
 
 
 def check_arithmetic(
     backend: Backend, case: Case, plan: Plan, steps: Iterable[Stepped], *, narrows: bool
 ) -> None:
     """Both stores run the same operations on the steps, if it `narrows` also from narrow dtypes."""
+    kind = _OWN.get(case.topology.name or "", _Ordinary)
     runs = [
-        _Run(DirtyStore(b, case.topology, case.options, plan), Arguments(b.device, narrows))
+        kind(case, DirtyStore(b, case.topology, case.options, plan), Arguments(b.device, narrows))
         for b in (backend, ReferenceBackend())
     ]
     for stepped in steps:
-        # All at once, for a result must outlast the operations after it.
-        results = (list(run.results(case.topology, stepped)) for run in runs)
-        for (name, (what, got)), (_, (_, expected)) in zip(*results, strict=True):
-            field, got = f"{what} at {stepped.subject}", got.cpu()
-            forms = [(list(result.shape), result.dtype) for result in (expected, got)]
-            if forms[0] != forms[1]:
-                raise mismatch("store", name, f"{field}, form", forms[0], forms[1], _RULE)
-            errors = (got.double() - expected.double()).abs()
-            for place in map(tuple, (~(errors <= TOLERANCE)).nonzero()[:1].tolist()):
-                wanted, given = expected[place].item(), got[place].item()
-                raise mismatch("store", name, f"{field}, {list(place)}", wanted, given, _RULE)
+        where, judged = Whereabouts(plan, stepped), []
+        results = (run.results(stepped) for run in runs)
+        for (name, got), (_, expected) in zip(*results, strict=True):
+            _compare(name, stepped.subject, expected, got, where)
+            judged.append((name, expected, got))
+        for name, expected, got in judged:
+            _compare(name, f"{stepped.subject}, after later operations", expected, got, where)
 
 
-class _Run:
-    def __init__(self, dirty: DirtyStore, arguments: Arguments) -> None:
-        self._dirty, self._store, self._draw = dirty, dirty.store, arguments
-        self._steps = 0
+def _compare(name: str, when: str, result: Result, given: Result, where: Whereabouts) -> None:
+    field, expected, got = f"{result.what} at {when}", result.numbers, given.numbers.cpu()
+    forms = [(list(numbers.shape), numbers.dtype) for numbers in (expected, got)]
+    if forms[0] != forms[1]:
+        raise mismatch("store", name, f"{field}, form", forms[0], forms[1], _RULE)
+    is_right = got == expected
+    if expected.is_floating_point():
+        is_right = (got.double() - expected.double()).abs() <= TOLERANCE * result.unit
+    for place in map(tuple, (~is_right).nonzero()[:1].tolist()):
+        lines = where.of_token(name, place[0]) if result.by_token else where.of_step(name)
+        if result.inputs:
+            lines.insert(0, f"[:, {place[1]}] was given {result.inputs[place[1]]}")
+        unit = torch.as_tensor(result.unit).expand(expected.shape)[place].item()
+        rule = _RULE if unit == 1 else f"{_RULE} Here that is {TOLERANCE * unit:.3g}."
+        numbers = expected[place].item(), got[place].item()
+        failure = mismatch("store", name, f"{field}, {list(place)}", *numbers, rule)
+        raise located(failure, lines)
 
-    def results(
-        self, topology: Topology, stepped: Stepped
-    ) -> Iterator[tuple[str, tuple[str, Tensor]]]:
-        self._dirty.begin(stepped)
-        self._steps += 1
-        self._draw.awkward = self._steps % 2 == 0
-        self._spans = list(zip(stepped.step.starts, stepped.step.ends, strict=True))
-        self._tokens = sum(end - start for start, end in self._spans)
-        for cache in topology.caches:
-            own = self._state(cache) if isinstance(cache, StateCache) else self._paged(cache)
-            yield from ((cache.name, result) for result in own)
-            if not self._draw.are_unchanged():
-                difference = f"an operation at {stepped.subject} changed one of its arguments"
-                raise Mismatch(Finding("store", cache.name, difference, "A store only reads them."))
-        if self._tokens <= _MOST_READING:
-            yield from (("pooled keys", result) for result in self._pooled_keys())
+
+class _Ordinary(Operations):
+    """Numbers near 1, in shapes that outgrow a kernel's tiles."""
 
     def _pooled_keys(self) -> Results:
         """Then with a large part in common: the scores are exact, and differ in their last bits."""
         count = sum(end // 2 for _, end in self._spans)
-        yield from _parts(self._select(Pooled(self._draw.whole(count, 20), 2), 20))
+        yield from selected(self._select(Pooled(self._draw.whole(count, 20), 2), 20))
         close = torch.randint(5, (count, 32), generator=self._draw.random).float()
         close[:, 0] = 2**17
-        yield from _parts(self._select(Pooled(self._draw.given(close), 2), 32))
+        yield from selected(self._select(Pooled(self._draw.given(close), 2), 32))
 
-    def _paged(self, cache: PagedCache) -> Results:
-        store, slot, draw = self._store, self._dirty.index.resolve(cache.name).paged, self._draw
-        run, width = cache.tokens_per_row, heads(cache) * head_width(cache)
-        count = sum(end // run - start // run for start, end in self._spans)
+    def _paged(self, cache: PagedCache, slot: PagedSlot) -> Results:
+        store, draw = self._store, self._draw
+        count, width = len(self._new_rows(cache.tokens_per_row)), heads(cache) * head_width(cache)
         numbers = draw.normal if "float" in cache.dtype else draw.whole
         rows = numbers(count, width, narrow=getattr(torch, cache.dtype))
         if cache.keep in ("all", "ring"):
             gates = width // 4 * 2
-            yield "mean pool", store.pool(slot, rows, Pooling(2 + self._steps % 2))
-            yield "gated pool", store.pool(slot, rows, Pooling(2, draw.normal(2, gates)))
+            yield Result(
+                "mean pool", store.pool(slot, rows, Pooling(2 + self._steps % 2)), by_token=False
+            )
+            yield Result(
+                "gated pool",
+                store.pool(slot, rows, Pooling(2, draw.normal(2, gates))),
+                by_token=False,
+            )
             long = 18 if cache.keep == "all" and max(end for _, end in self._spans) >= 36 else 2
             overlapping = Pooling(long, draw.normal(long, gates), overlap=True, again=long - 2)
-            yield "overlapping pool", store.pool(slot, rows, overlapping)
+            yield Result("overlapping pool", store.pool(slot, rows, overlapping), by_token=False)
             if self._tokens <= _FEW_TOKENS:
                 shortest = Pooling(1, draw.normal(1, gates), overlap=True)
-                yield "overlapping pool of single rows", store.pool(slot, rows, shortest)
+                yield Result(
+                    "overlapping pool of single rows",
+                    store.pool(slot, rows, shortest),
+                    by_token=False,
+                )
         store.write(slot, rows)
-        if cache.keep != "ring" and self._tokens <= _MOST_READING:
+        if cache.keep != "ring" and self._tokens <= MOST_READING:
             yield from self._attend(cache, slot)
 
     def _attend(self, cache: PagedCache, slot: PagedSlot) -> Results:
@@ -119,16 +134,16 @@ class _Run:
         queries = self._draw.normal(self._tokens, query_heads, key_dim(cache), narrow=narrow)
         sinks = self._draw.normal(query_heads)
         value_dim = cache.dim - 3 if isinstance(cache, LatentCache) else None
-        yield "attend", store.attend(queries, [reading], 0.3, None, value_dim)
+        yield Result("attend", store.attend(queries, [reading], 0.3, None, value_dim))
         if self._tokens > _FEW_TOKENS:
             return
         readings = [reading, reading]
         if "float" not in cache.dtype:  # whole numbers, so that no rounding decides a selection
             is_padded = row_bytes(cache) > head_width(cache) * DTYPE_BYTES[cache.dtype]
             selection = self._select(slot, head_width(cache) * (1 if is_padded else heads(cache)))
-            yield from _parts(selection)
+            yield from selected(selection)
             readings[1] = Reading(slot, _with_idle_tokens(selection))
-        yield "attend with sinks", store.attend(queries, readings, 0.3, sinks)
+        yield Result("attend with sinks", store.attend(queries, readings, 0.3, sinks))
 
     def _select(self, keys: PagedSlot | Pooled, width: int) -> Selection:
         """Weights and products of both signs, and a k below and above what a token sees."""
@@ -136,8 +151,8 @@ class _Run:
         weights = self._draw.whole(self._tokens, 3, least=-1)
         return self._store.select(keys, queries, weights, (2, 70)[self._steps % 2])
 
-    def _state(self, cache: StateCache) -> Results:
-        store, slot, draw = self._store, self._dirty.index.resolve(cache.name).recurrent, self._draw
+    def _state(self, cache: StateCache, slot: RecurrentSlot) -> Results:
+        store, draw = self._store, self._draw
         for number, tensor in enumerate(cache.tensors):
             if len(tensor.shape) == 3:
                 count, keys, values = tensor.shape
@@ -145,12 +160,12 @@ class _Run:
                 shapes = [(self._tokens, count, n) for n in (keys, keys, values, decays, 1)]
                 q, k, v, decay, beta = (torch.randn(s, generator=draw.random) for s in shapes)
                 inputs = q, k / keys**0.5 / 2, v, -decay.abs() / 8, beta[..., 0].sigmoid()
-                yield "delta", store.delta(slot, number, *map(draw.given, inputs))
+                yield Result("delta", store.delta(slot, number, *map(draw.given, inputs)))
             else:
                 taps = torch.randn(self._tokens, prod(tensor.shape[:-1]), generator=draw.random)
                 if tensor.dtype == "int64":  # too long for a float32
                     taps = (taps * 100).long() * 2**30 + 1
-                yield "taps", store.taps(slot, number, draw.given(taps))
+                yield Result("taps", store.taps(slot, number, draw.given(taps)))
 
 
 def _with_idle_tokens(selection: Selection) -> Selection:
@@ -158,8 +173,3 @@ def _with_idle_tokens(selection: Selection) -> Selection:
     rows, counts = selection.rows.clone(), selection.counts.clone()
     rows[1::3], counts[1::3] = 0, 0
     return Selection(rows, counts)
-
-
-def _parts(selection: Selection) -> Results:
-    yield "selected rows", selection.rows
-    yield "selected counts", selection.counts

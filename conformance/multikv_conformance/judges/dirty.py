@@ -8,7 +8,7 @@ from multikv_conformance.judges.allocate import Stepped
 from multikv_conformance.memory import new_pool
 from multikv_contract import Backend, Index, Options, Plan, Store, Topology
 
-_NAN = 0xFF  # in every floating dtype
+NAN = 0xFF  # in every floating dtype
 
 
 class DirtyStore:
@@ -26,7 +26,7 @@ class DirtyStore:
         open_store: Callable[[Topology, Plan, Index, Tensor], Store] | None = None,
     ) -> None:
         self._plan = plan
-        self.memory = new_pool(options.memory_bytes, _NAN, backend.device)
+        self.memory = new_pool(options.memory_bytes, NAN, backend.device)
         self.index = backend.index(topology, plan)
         self.store = (open_store or backend.store)(topology, plan, self.index, self.memory)
 
@@ -36,4 +36,4 @@ class DirtyStore:
             for name in self._plan.groups[group].caches if block % 2 else ():
                 page = self._plan.pages[name]
                 start = page.offset + block * page.stride
-                self.memory[start : start + page.bytes] = _NAN
+                self.memory[start : start + page.bytes] = NAN

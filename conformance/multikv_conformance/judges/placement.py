@@ -10,7 +10,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from multikv_conformance.judges.allocate import Stepped
+from multikv_conformance.judges.dirty import NAN
 from multikv_conformance.judges.tags import Ints
+from multikv_conformance.judges.whereabouts import Whereabouts, located
 from multikv_conformance.measures import pools_of
 from multikv_conformance.verdict.finding import Finding, Mismatch, mismatch
 from multikv_contract import PagedCache, Plan
@@ -43,6 +45,16 @@ class Placement:
             raise failure
         self._check_others(stepped)
 
+    def holding(self, cache: PagedCache, block: int, number: int, row: Ints) -> str | None:
+        """What the block holds in the place of a request's row `number`, unless it is `row`."""
+        size = self._plan.groups[self._homes[cache.name]].block_tokens // cache.tokens_per_row
+        page, length = self._plan.pages[cache.name], heads(cache) * row_bytes(cache)
+        address = page.offset + block * page.stride + number % size * length
+        if self._holds(address, cache, wanted := _row_bytes(cache, row)):
+            return None
+        is_dirty = self._holds(address, cache, torch.full_like(wanted, NAN))
+        return "bytes that were never written" if is_dirty else "another row's bytes"
+
     def _misplaced(
         self, cache: PagedCache, stepped: Stepped, rows: list[Ints]
     ) -> Iterator[tuple[bool, Mismatch]]:
@@ -50,25 +62,28 @@ class Placement:
         number, run = self._homes[cache.name], cache.tokens_per_row
         size, page = self._plan.groups[number].block_tokens, self._plan.pages[cache.name]
         step, last = stepped.step, -1
-        for chunk, start, end, own in zip(
-            stepped.chunks, step.starts, step.ends, rows, strict=True
+        for index, (chunk, start, end, own) in enumerate(
+            zip(stepped.chunks, step.starts, step.ends, rows, strict=True)
         ):
             last += end - start
             if start // run == end // run:
                 continue
             block, place = divmod(int(step.slots[number][last - end % run]), size)
-            row = torch.from_numpy(own[-1]).to(getattr(torch, cache.dtype)).view(torch.uint8)
+            row = _row_bytes(cache, own[-1])
             first = page.offset + place // run * heads(cache) * row_bytes(cache)
             planned = first + block * page.stride
             if not block or self._holds(planned, cache, row):
                 continue
             which = f"row {len(own) - 1} of {chunk.request} at {stepped.subject}"
+            lines = Whereabouts(self._plan, stepped).of_chunk(cache.name, index)
+            lines.append(f"the row's slot is in block {block}")
             for address, shape in self._mistakes(cache, first, block):
                 if self._holds(address, cache, row):
                     field, rule = f"address of {which}", shape + _PLACE
-                    yield True, mismatch("store", cache.name, field, planned, address, rule)
+                    failure = mismatch("store", cache.name, field, planned, address, rule)
+                    yield True, located(failure, lines)
             difference = f"{which} is not at its address, {planned}"
-            yield False, Mismatch(Finding("store", cache.name, difference, _PLACE))
+            yield False, Mismatch(Finding("store", cache.name, difference, _PLACE, tuple(lines)))
 
     def _check_others(self, stepped: Stepped) -> None:
         """A step changes no page of a block that it neither takes, writes nor copies to."""
@@ -132,4 +147,9 @@ class Placement:
                         f" {blocks[stray]}, which the step does not write"
                     )
                     rule = "A write or a copy stays within its own page, in its own block."
-                    raise Mismatch(Finding("store", name, difference, rule))
+                    lines = Whereabouts(self._plan, stepped).of_step(name)
+                    raise Mismatch(Finding("store", name, difference, rule, tuple(lines)))
+
+
+def _row_bytes(cache: PagedCache, row: Ints) -> Tensor:
+    return torch.from_numpy(row).to(getattr(torch, cache.dtype)).view(torch.uint8)

@@ -5,7 +5,7 @@ tag or a sum of tags. Results are rounded only to undo a softmax's division.
 """
 
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from math import prod
 from typing import Any, NamedTuple
 
@@ -17,10 +17,19 @@ from torch import Tensor
 from multikv_conformance.judges.allocate import Stepped
 from multikv_conformance.judges.dirty import DirtyStore
 from multikv_conformance.judges.placement import Placement
-from multikv_conformance.judges.tags import Ints, key_dim, number_bits, tag_numbers, tagged_rows
+from multikv_conformance.judges.tags import (
+    Ints,
+    key_dim,
+    number_bits,
+    tag_numbers,
+    tagged_rows,
+    visible,
+)
+from multikv_conformance.judges.whereabouts import Whereabouts, located
 from multikv_conformance.verdict.finding import mismatch
 from multikv_contract import (
     Backend,
+    Cache,
     KvCache,
     Options,
     PagedCache,
@@ -53,6 +62,15 @@ class _Token(NamedTuple):
         return f"token {self.position} of {self.request}"
 
 
+class _Row(NamedTuple):
+    chunk: int
+    request: str
+    position: int  # among its request's rows
+
+    def __str__(self) -> str:
+        return f"row {self.position} of {self.request}"
+
+
 class TaggedReads:
     """Runs steps on a backend's store."""
 
@@ -64,7 +82,7 @@ class TaggedReads:
             self._dirty.index,
             backend.device,
         )
-        self._caches, self._options = topology.caches, options
+        self._caches, self._options, self._plan = topology.caches, options, plan
         self._blocks = {name: g.block_tokens for g in plan.groups for name in g.caches}
 
     def run(self, stepped: Stepped) -> list[int]:
@@ -116,7 +134,7 @@ class TaggedReads:
         expected = np.array([flat[c][row] for c, row in places]).reshape(
             len(places), fresh.shape[1]
         )
-        names = [f"row {row} of {self._stepped.chunks[c].request}" for c, row in places]
+        names = [_Row(c, self._stepped.chunks[c].request, row) for c, row in places]
 
         def explain(number: int, result: NDArray[Any]) -> tuple[str, str]:
             for chunk, own in zip(self._stepped.chunks, flat, strict=True):
@@ -124,7 +142,7 @@ class TaggedReads:
                     return "its own tags", f"those of row {row} of {chunk.request}"
             return "its own tags", "others"
 
-        self._compare(cache.name, "pool", names, expected, got, explain=explain)
+        self._compare(cache, "pool", names, expected, got, explain=explain)
         self._store.write(slot, fresh)
 
     def _attend(self, cache: PagedCache, rows: list[Ints]) -> None:
@@ -136,7 +154,7 @@ class TaggedReads:
         expected = np.zeros((*queries.shape[:3], values[0].shape[2]), np.int64)
         scales = np.ones((len(self._tokens), 1, probes, 1))
         for number, token in enumerate(self._tokens):
-            seen, own = _visible(cache, token.position), values[token.chunk]
+            seen, own = visible(cache, token.position), values[token.chunk]
             expected[number, :, 0] = own[seen.start : seen.stop].sum(axis=0)
             scales[number, 0, 0] = max(len(seen), 1)
             edges = (seen.start, max(seen.start - 1, 0), max(seen.stop - 1, 0), seen.stop)
@@ -149,7 +167,7 @@ class TaggedReads:
         got = self._store.attend(self._tensor(queries * 2 * _SHARP).flatten(1, 2), [reading], 0.5)
 
         def explain(number: int, result: NDArray[Any]) -> tuple[str, str]:
-            seen = _visible(cache, self._tokens[number].position)
+            seen = visible(cache, self._tokens[number].position)
             own = values[self._tokens[number].chunk]
             wanted = f"rows {seen.start} to {seen.stop - 1}" if seen else "no row"
             for probe in range(1, probes):
@@ -158,7 +176,7 @@ class TaggedReads:
                         return wanted, f"row {row} as well"
             return wanted, "other rows"
 
-        self._compare(cache.name, "attend", self._tokens, expected, got, scales, explain)
+        self._compare(cache, "attend", self._tokens, expected, got, scales, explain)
 
     def _select(self, cache: PagedCache, rows: list[Ints]) -> None:
         """Selects by whole-number scores, which often tie; then attends to that, with a sink."""
@@ -169,7 +187,7 @@ class TaggedReads:
         chosen = np.zeros((count, _SELECTED + 1), np.int64)
         sums = []
         for number, token in enumerate(self._tokens):
-            seen, own = _visible(cache, token.position), rows[token.chunk]
+            seen, own = visible(cache, token.position), rows[token.chunk]
             keys = own[seen.start : seen.stop, 0, : key_dim(cache)]
             scores = np.maximum(keys @ queries[number].T, 0) @ weights[number]
             best = np.sort(np.argsort(-scores, kind="stable")[:_SELECTED]) + seen.start
@@ -191,11 +209,11 @@ class TaggedReads:
                 shape = ", none from before this chunk"
             return f"rows {wanted}", f"rows {picked}{shape}"
 
-        self._compare(cache.name, "select", self._tokens, chosen, got, explain=explain)
+        self._compare(cache, "select", self._tokens, chosen, got, explain=explain)
         even = self._tensor(np.zeros((count, heads(cache), key_dim(cache))))
         got = self._store.attend(even, [Reading(slot, selection)], 1.0, even[0, :, 0].clone())
         scales = chosen[:, -1, None, None] + 1.0
-        self._compare(cache.name, "attend", self._tokens, np.array(sums), got, scales)
+        self._compare(cache, "attend", self._tokens, np.array(sums), got, scales)
 
     def _continue_state(self, cache: StateCache) -> None:
         """A matrix keeps its last tags by the delta rule, one to a line; the rest, by taps."""
@@ -209,11 +227,11 @@ class TaggedReads:
                 keys = self._tensor(lines[:, None].repeat(shape[0], axis=1))
                 values, ones = self._tensor(windows[..., -1]), torch.ones_like(keys)
                 got = self._store.delta(slot, number, ones, keys, values, ones * 0, ones[..., 0])
-                self._compare(cache.name, "delta", self._tokens, windows.sum(axis=3), got)
+                self._compare(cache, "delta", self._tokens, windows.sum(axis=3), got)
             elif shape:
                 windows = np.array(list(self._last_tags(name, prod(shape[:-1]), shape[-1] + 1)))
                 got = self._store.taps(slot, number, self._tensor(windows[..., -1]))
-                self._compare(cache.name, "taps", self._tokens, windows, got, explain=_history)
+                self._compare(cache, "taps", self._tokens, windows, got, explain=_history)
 
     def _last_tags(self, name: str, channels: int, count: int) -> Iterator[Ints]:
         """For each token, the tags of the last `count` tokens up to it: [channels, count]."""
@@ -229,24 +247,58 @@ class TaggedReads:
 
     def _compare(
         self,
-        cache: str,
+        cache: Cache,
         operation: str,
-        places: list[str] | list[_Token],
+        places: Sequence[_Row | _Token],
         expected: Ints,
         result: Tensor,
         scales: NDArray[Any] | float = 1.0,
         explain: Callable[[int, NDArray[Any]], tuple[str, str]] | None = None,
     ) -> None:
-        where, rule = f"{operation} at {self._stepped.subject}", _RULES[operation]
+        when, rule, name = f"{operation} at {self._stepped.subject}", _RULES[operation], cache.name
         if result.numel() != expected.size or len(result) != len(expected):
-            raise mismatch("store", cache, f"{where}, shape", expected.shape, result.shape, rule)
+            raise mismatch("store", name, f"{when}, shape", expected.shape, result.shape, rule)
         got = np.round(result.double().cpu().numpy().reshape(expected.shape) * scales, 2)
         for number in np.argwhere(got != expected)[:1, 0]:
             wanted, given = explain(number, got[number]) if explain else ("its own tags", "others")
             if np.isnan(got[number]).any():
                 given = "NaN, from bytes that the request never wrote"
-            raise mismatch("store", cache, f"{where}, {places[number]}", wanted, given, rule)
-        self._sums[cache] = zlib.crc32(got.astype("<i8").tobytes(), self._sums[cache])
+            place, where = places[number], Whereabouts(self._plan, self._stepped)
+            failure = mismatch("store", name, f"{when}, {place}", wanted, given, rule)
+            lines = [*where.of_chunk(name, place.chunk), self._block_read(cache, place, where)]
+            raise located(failure, lines)
+        self._sums[name] = zlib.crc32(got.astype("<i8").tobytes(), self._sums[name])
+
+    def _block_read(self, cache: Cache, place: _Row | _Token, where: Whereabouts) -> str:
+        """Whether the pool holds what was to be read, which tells a bad write from a bad read."""
+        start, history = (
+            self._stepped.step.starts[place.chunk],
+            self._stepped.histories[place.chunk],
+        )
+        if isinstance(cache, StateCache):
+            block = where.block(cache.name, place.chunk, start)
+            if not start:
+                return f"the state starts from zero, so block {block} must not be read"
+            origin = "a prefix hit" if start == history.hit else "an earlier step"
+            return f"block {block} must hold the state after token {start - 1}, from {origin}"
+        run, own = cache.tokens_per_row, tagged_rows(cache, history, self._options.max_len)
+        if isinstance(place, _Token):
+            rows = visible(cache, place.position)
+        elif place.position < start // run:
+            rows = range(place.position, place.position + 1)
+        else:
+            return "the row is this step's own, so no block must be read"
+        blocks = {row: where.block(cache.name, place.chunk, row * run) for row in rows}
+        for row, block in blocks.items():
+            if other := self._placement.holding(cache, block, row, own[row]):
+                origin = ", inside the hit," if (row + 1) * run <= history.hit else ""
+                return f"row {row}{origin} is read from block {block}, which holds {other} there"
+        if not rows:
+            return "the token sees no row, so no block must be read"
+        return (
+            f"blocks {list(dict.fromkeys(blocks.values()))} hold rows {rows[0]} to {rows[-1]} as"
+            " written, so the read is at fault"
+        )
 
 
 def _history(_token: int, window: NDArray[Any]) -> tuple[str, str]:
@@ -256,9 +308,3 @@ def _history(_token: int, window: NDArray[Any]) -> tuple[str, str]:
 
 def _values(cache: PagedCache, rows: Ints) -> Ints:
     return rows[..., cache.key_dim :] if isinstance(cache, KvCache) else rows
-
-
-def _visible(cache: PagedCache, position: int) -> range:
-    span = cache.span or position + 1
-    first = position - position % span if cache.keep == "chunk" else max(position + 1 - span, 0)
-    return range(first // cache.tokens_per_row, (position + 1) // cache.tokens_per_row)

@@ -26,6 +26,13 @@ def key_dim(cache: PagedCache) -> int:
     return cache.key_dim if isinstance(cache, KvCache) else cache.dim
 
 
+def visible(cache: PagedCache, position: int) -> range:
+    """The rows that the token at `position` sees."""
+    span = cache.span or position + 1
+    first = position - position % span if cache.keep == "chunk" else max(position + 1 - span, 0)
+    return range(first // cache.tokens_per_row, (position + 1) // cache.tokens_per_row)
+
+
 def number_bits(cache: PagedCache, max_len: int) -> int:
     """The channels at the start of a key that spell its row's number; none if it is too short."""
     bits = (max_len // cache.tokens_per_row).bit_length()

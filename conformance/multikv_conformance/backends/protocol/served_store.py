@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import cache
+from math import prod
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -11,23 +12,34 @@ from torch import Tensor
 from multikv_conformance.backends.protocol.fields import Field
 from multikv_conformance.backends.protocol.messages import read_step, step_json
 from multikv_conformance.backends.protocol.requests import Opened, read_chunks, read_planned
-from multikv_conformance.backends.protocol.tensors import TensorFile, tensors_bytes
+from multikv_conformance.backends.protocol.steps import check_step
+from multikv_conformance.backends.protocol.tensors import Lengths, TensorFile, tensors_bytes
+from multikv_conformance.measures import pools_of
 from multikv_conformance.memory import MOST_FILLED, shared_pool
 from multikv_contract import (
     Backend,
+    BadInput,
+    Cache,
     Index,
+    KvCache,
+    PagedCache,
     PagedSlot,
+    Plan,
     Pooled,
     Pooling,
     Reading,
     RecurrentSlot,
     Selection,
+    StateCache,
     Step,
     Store,
+    UnknownCache,
     Unsupported,
 )
 from multikv_contract.limits import MAX_TABLE_CELLS
 from multikv_models.miniatures import MINIATURES
+from multikv_reference.sizes import head_width, heads
+from multikv_reference.tables import first_seen
 
 if TYPE_CHECKING:
     from multikv_models.forward.model import MiniatureModel
@@ -40,10 +52,15 @@ class _Pool(NamedTuple):
     memory: Tensor
     names: Index
     store: Store
+    plan: Plan
+    caches: dict[PagedSlot | RecurrentSlot, Cache]
 
 
 class ServedStore:
-    """Each op is the method of that name. `last_step` gives the served allocator's."""
+    """Each op is the method of that name. `last_step` gives the served allocator's.
+
+    A backend gets only what the contract allows, so that bad input is `bad_input` for all of them.
+    """
 
     def __init__(self, backend: Backend, last_step: Callable[[], Step | None]) -> None:
         self._backend, self._last_step = backend, last_step
@@ -67,59 +84,95 @@ class ServedStore:
             shared, device = _mapped_pool(request["memory"]), self._backend.device
             if device != "cpu" and len(shared) > MOST_FILLED:
                 raise Unsupported(f"the pool is too large to copy to {device} for each request")
+            _check_room(plan, len(shared))
             memory, index = shared.to(device), self._backend.index(topology, plan)
-            return _Pool(shared, memory, index, self._backend.store(topology, plan, index, memory))
+            named = {cache.name: cache for cache in topology.caches}
+            caches = {entry.slot: named[entry.name] for entry in index.entries}
+            store = self._backend.store(topology, plan, index, memory)
+            return _Pool(shared, memory, index, store, plan, caches)
 
+        self._step = Opened("begin")
         self._pool.replace(open_pool)
 
     def begin(self, request: Field) -> None:
         """A step of the backend's own allocator reaches its store as it would in one process."""
-        own = self._last_step()
-        is_own = own is not None and step_json(own) == request["step"].value
-        step = self._step.replace(lambda: own if own and is_own else read_step(request["step"]))
-        self._pool().store.begin(step)
+
+        def begun() -> Step:
+            own = self._last_step()
+            is_own = own is not None and step_json(own) == request["step"].value
+            step = own if own and is_own else read_step(request["step"])
+            check_step(step, self._pool().plan)
+            self._pool().store.begin(step)
+            return step
+
+        self._step.replace(begun)
 
     def write(self, request: Field) -> None:
-        self._pool().store.write(PagedSlot(request["slot"].count()), self._input(request)["rows"])
+        slot, cache = self._paged(request["slot"])
+        self._pool().store.write(slot, self._new_rows(self._input(request), cache))
 
     def pool(self, request: Field) -> None:
-        given, slot = self._input(request), PagedSlot(request["slot"].count())
-        ratio, again = request["ratio"].count(1), request["again"].count()
-        pooling = Pooling(ratio, given.get("bias"), request["overlap"].value is True, again)
-        _output(request, result=self._pool().store.pool(slot, given["rows"], pooling))
+        given, (slot, cache) = self._input(request), self._paged(request["slot"])
+        rows, overlap, bias = self._new_rows(given, cache), request["overlap"].value is True, None
+        ratio = request["ratio"].count(1, MAX_TABLE_CELLS // rows.shape[1])
+        if overlap or given.get("bias") is not None:
+            bias = given.shaped("bias", (ratio, Lengths(1 + overlap, rows.shape[1] // 2)))
+        pooling = Pooling(ratio, bias, overlap, request["again"].count())
+        _output(request, result=self._pool().store.pool(slot, rows, pooling))
 
     def select(self, request: Field) -> None:
-        given = self._input(request)
+        given, tokens = self._input(request), len(self._positions())
         keys: PagedSlot | Pooled
         if request["slot"]:
-            keys = PagedSlot(request["slot"].count())
+            keys, cache = self._paged(request["slot"])
+            width = heads(cache) * head_width(cache)
         else:
-            keys = Pooled(given["keys"], request["tokens_per_row"].count(1))
-        k = request["k"].count(most=MAX_TABLE_CELLS // max(len(given["queries"]), 1))
-        selection = self._pool().store.select(keys, given["queries"], given["weights"], k)
+            run = request["tokens_per_row"].count(1)
+            count = sum(end // run for end in self._step().ends)
+            keys = Pooled(given.shaped("keys", (count, Lengths())), run)
+            width = keys.rows.shape[1]
+        queries = given.shaped("queries", (tokens, Lengths(), Lengths(most=width)))
+        weights = given.shaped("weights", queries.shape[:2])
+        k = request["k"].count(1, MAX_TABLE_CELLS // tokens)
+        selection = self._pool().store.select(keys, queries, weights, k)
         _output(request, rows=selection.rows, counts=selection.counts)
 
     def attend(self, request: Field) -> None:
         given, readings = self._input(request), []
-        for number, slot in enumerate(request["slots"].counts()):
-            rows = given.get(f"rows.{number}")
-            selection = None if rows is None else Selection(rows, given[f"counts.{number}"])
-            readings.append(Reading(PagedSlot(slot), selection))
+        if not request["slots"].items():
+            raise request["slots"].wrong("a slot or more")
+        for number, field in enumerate(request["slots"].items()):
+            slot, cache = self._paged(field)
+            key_dim = cache.key_dim if isinstance(cache, KvCache) else cache.dim
+            shape = len(self._positions()), Lengths(heads(cache)), key_dim
+            queries = given.shaped("queries", shape, (torch.float32, torch.bfloat16, torch.float16))
+            if request["value_dim"] and not isinstance(cache, KvCache):
+                request["value_dim"].count(1, cache.dim)
+            readings.append(Reading(slot, self._selection(given, number, cache)))
         scale, value_dim = request["scale"].value, request["value_dim"].count_or_none()
         if not isinstance(scale, (int, float)):
             raise request["scale"].wrong("a number")
-        sinks, store = given.get("sinks"), self._pool().store
-        _output(request, result=store.attend(given["queries"], readings, scale, sinks, value_dim))
+        sinks = None if given.get("sinks") is None else given.shaped("sinks", queries.shape[1:2])
+        store = self._pool().store
+        _output(request, result=store.attend(queries, readings, scale, sinks, value_dim))
 
     def taps(self, request: Field) -> None:
-        slot, tensor = RecurrentSlot(request["slot"].count()), request["tensor"].count()
-        values = self._input(request)["values"]
+        slot, tensor, shape = self._state(request)
+        if not shape:
+            raise request["tensor"].wrong("a tensor of [channels..., history]")
+        wanted = len(self._positions()), prod(shape[:-1])
+        values = self._input(request).shaped("values", wanted, (torch.float32, torch.int64))
         _output(request, result=self._pool().store.taps(slot, tensor, values))
 
     def delta(self, request: Field) -> None:
-        slot, tensor = RecurrentSlot(request["slot"].count()), request["tensor"].count()
-        given = self._input(request)
-        tensors = [given[name] for name in ("queries", "keys", "values", "log_decay", "beta")]
+        given, (slot, tensor, shape) = self._input(request), self._state(request)
+        if len(shape) != 3:
+            raise request["tensor"].wrong("a tensor of [heads, key_dim, value_dim]")
+        by_head, (_, key_dim, value_dim) = (len(self._positions()), shape[0]), shape
+        decays = 1 if given["log_decay"].shape[-1:] == (1,) else key_dim
+        widths = {"queries": key_dim, "keys": key_dim, "values": value_dim, "log_decay": decays}
+        tensors = [given.shaped(name, (*by_head, width)) for name, width in widths.items()]
+        tensors.append(given.shaped("beta", by_head))
         _output(request, result=self._pool().store.delta(slot, tensor, *tensors))
 
     def model(self, request: Field) -> None:
@@ -128,15 +181,71 @@ class ServedStore:
         self.store(request)
 
     def forward(self, request: Field) -> None:
-        *_, index, store = self._pool()
+        pool, chunks, step = self._pool(), read_chunks(request), self._step()
+        lengths = [end - start for start, end in zip(step.starts, step.ends, strict=True)]
+        if (sent := [len(chunk.tokens) for chunk in chunks]) != lengths:
+            raise BadInput(f"expected the step's lengths, {lengths}, got {sent}", "chunks")
         with torch.no_grad():
-            *layers, logits = self._model().outputs(
-                read_chunks(request), self._step(), index, store
-            )
+            *layers, logits = self._model().outputs(chunks, step, pool.names, pool.store)
         _output(request, logits=logits, **{f"layers.{n}": layer for n, layer in enumerate(layers)})
 
     def _input(self, request: Field) -> TensorFile:
         return TensorFile(Path(request["input"].text()), "input", self._backend.device)
+
+    def _positions(self) -> list[int]:
+        """Of each of the step's tokens in its request."""
+        spans = zip(self._step().starts, self._step().ends, strict=True)
+        return [position for start, end in spans for position in range(start, end)]
+
+    def _paged(self, field: Field) -> tuple[PagedSlot, PagedCache]:
+        slot = PagedSlot(field.count())
+        cache = self._pool().caches.get(slot)
+        if cache is None or isinstance(cache, StateCache):
+            raise UnknownCache(f"{field.path}: no paged cache has the slot {slot.value}")
+        return slot, cache
+
+    def _state(self, request: Field) -> tuple[RecurrentSlot, int, tuple[int, ...]]:
+        """The slot, and the number and shape of its tensor."""
+        slot = RecurrentSlot(request["slot"].count())
+        cache = self._pool().caches.get(slot)
+        if not isinstance(cache, StateCache):
+            raise UnknownCache(f"slot: no state has the slot {slot.value}")
+        tensor = request["tensor"].count(most=len(cache.tensors) - 1)
+        return slot, tensor, cache.tensors[tensor].shape
+
+    def _new_rows(self, given: TensorFile, cache: PagedCache) -> Tensor:
+        count = sum((position + 1) % cache.tokens_per_row == 0 for position in self._positions())
+        dtypes = torch.float32, getattr(torch, cache.dtype)
+        return given.shaped("rows", (count, heads(cache) * head_width(cache)), dtypes)
+
+    def _selection(self, given: TensorFile, number: int, cache: PagedCache) -> Selection | None:
+        names, positions = (f"rows.{number}", f"counts.{number}"), self._positions()
+        if all(given.get(name) is None for name in names):
+            return None
+        rows = given.result(names[0], torch.int32, len(positions), None)
+        counts = given.result(names[1], torch.int32, len(positions))
+        for token, (position, count) in enumerate(zip(positions, counts.tolist(), strict=True)):
+            if not 0 <= count <= rows.shape[1]:
+                raise BadInput(
+                    f"expected 0 to {rows.shape[1]}, got {count}", f"{names[1]}[{token}]"
+                )
+            first = first_seen(cache.keep, cache.span, position) // cache.tokens_per_row
+            end = (position + 1) // cache.tokens_per_row
+            for row in rows[token, :count].tolist():
+                if not first <= row < end:
+                    cause = f"expected visible rows, from {first} and below {end}, got {row}"
+                    raise BadInput(cause, f"{names[0]}[{token}]")
+        return Selection(rows, counts)
+
+
+def _check_room(plan: Plan, size: int) -> None:
+    for pool in pools_of(plan):
+        for name in (name for number in pool.groups for name in plan.groups[number].caches):
+            page = plan.pages[name]
+            if (end := page.offset + (pool.num_blocks - 1) * page.stride + page.bytes) > size:
+                raise BadInput(
+                    f"has {size} bytes, and the last page of {name} ends at {end}", "memory"
+                )
 
 
 def _output(request: Field, /, **tensors: Tensor) -> None:

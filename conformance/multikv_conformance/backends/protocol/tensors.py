@@ -1,6 +1,7 @@
 """The tensors of a message, which travel in a safetensors file."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 import safetensors.torch
@@ -24,6 +25,26 @@ def tensors_bytes(tensors: Mapping[str, Tensor | None]) -> bytes:
     return safetensors.torch.save(apart)
 
 
+@dataclass(frozen=True)
+class Lengths:
+    """What an axis may have: `unit` or a multiple of it, up to `most`.
+
+    >>> print(Lengths(), Lengths(most=8), Lengths(2, 8), sep="; ")
+    1 or more; 1 to 8; a multiple of 2 up to 8
+    """
+
+    unit: int = 1
+    most: int | None = None
+
+    def admit(self, length: int) -> bool:
+        return length > 0 and length % self.unit == 0 and (self.most is None or length <= self.most)
+
+    def __str__(self) -> str:
+        if self.unit == 1:
+            return "1 or more" if self.most is None else f"1 to {self.most}"
+        return f"a multiple of {self.unit}" + ("" if self.most is None else f" up to {self.most}")
+
+
 class TensorFile:
     """The tensors of a file, read whole, so that the file can be written again."""
 
@@ -45,11 +66,23 @@ class TensorFile:
 
     def result(self, name: str, dtype: torch.dtype, *shape: int | None) -> Tensor:
         """A tensor that must have this dtype and shape, where None is any length."""
+        return self.shaped(name, shape, [dtype])
+
+    def shaped(
+        self,
+        name: str,
+        shape: Sequence[int | Lengths | None],
+        dtypes: Sequence[torch.dtype] = (torch.float32,),
+    ) -> Tensor:
+        """A tensor that must have this shape and one of these dtypes."""
         tensor = self[name]
-        lengths = zip(shape, tensor.shape, strict=False)
-        fits = tensor.ndim == len(shape) and all(wanted in (None, got) for wanted, got in lengths)
-        if tensor.dtype != dtype or not fits:
-            expected = f"{dtype} [{', '.join('n' if n is None else str(n) for n in shape)}]"
+        fits = tensor.ndim == len(shape) and all(
+            wanted.admit(got) if isinstance(wanted, Lengths) else wanted in (None, got)
+            for wanted, got in zip(shape, tensor.shape, strict=True)
+        )
+        if tensor.dtype not in dtypes or not fits:
+            lengths = ", ".join("n" if n is None else str(n) for n in shape)
+            expected = f"{' or '.join(map(str, dict.fromkeys(dtypes)))} [{lengths}]"
             difference = f"{name}: expected {expected}, got {tensor.dtype} {list(tensor.shape)}"
             raise ProtocolError(self._subject, difference.replace("torch.", ""), _RULE)
         return tensor
