@@ -120,7 +120,7 @@ class RowStore:
                 if selection is not None:
                     wanted = selection.rows[token.number, : selection.counts[token.number]].tolist()
                 rows.append(self._rows(pages, token.chunk, wanted))
-            seen = torch.cat(rows).unflatten(1, (heads(first), head_width(first)))
+            seen = torch.cat(rows).view(-1, heads(first), head_width(first))
             query = queries[token.number].float() * scale
             results.append(attention(query, seen[..., key], seen[..., value], sinks))
         return torch.stack(results)

@@ -234,5 +234,5 @@ ARITHMETIC = (
     (EXTREME, "chunk-and-decodes"),
     (CROSSED, "far-context"),
 )
-# Those that take Triton's interpreter minutes.
-LONG_TO_INTERPRET = (CROSSED,)
+# Only a thorough run gives these to a slow backend, or compares the reference with itself.
+DEAR = (CROSSED,)

@@ -142,8 +142,8 @@ class Crossings(Operations):
         rising = queries[turn % 2 :: 2].zero_()
         rising[:, 0, :_SPELT] = torch.cat([torch.tensor([2**20]), _PLACES])
         weights = torch.tensor([2, -1]).repeat(self._tokens, 1)
-        given = (self._draw.given(numbers.float()) for numbers in (queries, weights))
-        yield from selected(self._store.select(keys, *given, k), f" of k = {k}")
+        queries, weights = (self._draw.given(numbers.float()) for numbers in (queries, weights))
+        yield from selected(self._store.select(keys, queries, weights, k), f" of k = {k}")
 
     def _state(self, cache: StateCache, slot: RecurrentSlot) -> Results:
         """Decay and beta are slight, so that a state remembers across many tiles."""

@@ -53,7 +53,7 @@ class Placement:
         if self._holds(address, cache, wanted := _row_bytes(cache, row)):
             return None
         is_dirty = self._holds(address, cache, torch.full_like(wanted, NAN))
-        return "bytes that were never written" if is_dirty else "another row's bytes"
+        return "bytes that were never written" if is_dirty else "other bytes"
 
     def _misplaced(
         self, cache: PagedCache, stepped: Stepped, rows: list[Ints]
