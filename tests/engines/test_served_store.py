@@ -146,3 +146,8 @@ def test_a_new_store_has_no_step(ask):
 
 def test_an_unknown_slot_is_an_unknown_cache(ask):
     assert {ask(op, {"slot": 9})["code"] for op in ("write", "taps")} == {"unknown_cache"}
+
+
+@pytest.mark.parametrize("ask", ["reference"], indirect=True)
+def test_the_reference_declines_to_join_rows_of_different_forms(ask):
+    assert ask("attend", {"slots": [0, 2]})["code"] == "unsupported"
