@@ -1,9 +1,11 @@
 """`multikv check`."""
 
+import os
 import re
 import sys
 from dataclasses import replace
 from pathlib import Path
+from typing import TextIO
 
 import click
 from rich.console import Console
@@ -13,6 +15,7 @@ from multikv_cli.inputs import FILE
 from multikv_cli.model import ModelFile
 from multikv_cli.reporting import STRICT, finish, report_files
 from multikv_conformance.backends.loading import with_every_path
+from multikv_conformance.interrupts import Supervision
 from multikv_conformance.reports.terminal import suite_report
 from multikv_conformance.runner.planned import Judge
 from multikv_conformance.suite.known import read_known_failures
@@ -26,6 +29,14 @@ def _shard(_context: click.Context, _option: click.Parameter, value: str) -> tup
     if not match or not 1 <= int(match[1]) <= int(match[2]):
         raise click.BadParameter(f"{value!r} is not I/N with I from 1 to N")
     return int(match[1]), int(match[2])
+
+
+def _past_capture(stream: TextIO | None) -> TextIO | None:
+    """The terminal, also while a check's stderr goes to a file."""
+    if stream is None or not stream.isatty():
+        return stream
+    terminal = os.fdopen(os.dup(stream.fileno()), "w", encoding=stream.encoding)
+    return click.get_current_context().with_resource(terminal)
 
 
 @click.command()
@@ -53,7 +64,10 @@ def _shard(_context: click.Context, _option: click.Parameter, value: str) -> tup
 )
 @click.option("--traces", type=FILE, help="Folder in which to keep each check's traces.")
 @report_files
+@click.pass_obj
 def check(
+    supervision: Supervision | None,
+    /,
     backends: tuple[str, ...],
     command: str | None,
     model: Path | None,
@@ -88,8 +102,15 @@ def check(
         settings = own.prepare(settings)
 
     parts = *Progress.get_default_columns()[:2], MofNCompleteColumn(), TimeElapsedColumn()
-    console = Console(file=sys.stderr)
-    with Progress(*parts, console=console, transient=True, disable=not console.is_terminal) as bar:
+    console = Console(file=_past_capture(sys.stderr))
+    with Progress(
+        *parts,
+        console=console,
+        transient=True,
+        redirect_stdout=False,
+        redirect_stderr=False,
+        disable=not console.is_terminal,
+    ) as bar:
         task = bar.add_task("checking", total=None)
         run = run_suite(
             settings,
@@ -97,6 +118,8 @@ def check(
             remote=remote,
             failures=failures,
             progress=lambda done, total: bar.update(task, completed=done, total=total),
+            before_debugger=bar.live.stop,
+            supervision=supervision,
         )
     run = replace(run, notes=[*notes, *run.notes], strict=strict)
     if own:

@@ -61,7 +61,11 @@ def _catches(
 ) -> list[Catch]:
     if not workers:
         return list(map(catch, chosen, arguments, repeat(seed)))
-    with ExitStack() as stack, ProcessPoolExecutor(workers, get_context("spawn")) as pool:
+    # The workers must not take a user's queue.py for Python's; their engines may.
+    os.environ["PYTHONSAFEPATH"] = "1"
+    pool = ProcessPoolExecutor(workers, get_context("spawn"), os.unsetenv, ("PYTHONSAFEPATH",))
+    with ExitStack() as stack, pool:
+        stack.callback(os.environ.pop, "PYTHONSAFEPATH")
         with held_interrupts():
             coming = pool.map(catch, chosen, arguments, repeat(seed))
             stack.callback(end_at_exit(child.pid for child in active_children() if child.pid))

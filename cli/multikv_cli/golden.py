@@ -3,6 +3,7 @@
 from collections import Counter
 from contextlib import closing
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import click
@@ -12,7 +13,9 @@ from multikv_cli.reporting import STRICT, finish, report_files
 from multikv_conformance.backends.loading import load_candidate
 from multikv_conformance.golden.run import check_files
 from multikv_conformance.golden.update import update as update_files
+from multikv_conformance.interrupts import Supervision
 from multikv_conformance.reports.terminal import golden_report
+from multikv_conformance.runner.journal import Journal
 from multikv_conformance.verdict.words import listed, printable
 
 
@@ -27,7 +30,10 @@ def golden() -> None:
 @click.option("--exec", "command", metavar="COMMAND", help="An engine that speaks the protocol.")
 @STRICT
 @report_files
+@click.pass_obj
 def check(
+    supervision: Supervision | None,
+    /,
     paths: tuple[Path, ...],
     backend: str | None,
     command: str | None,
@@ -38,8 +44,12 @@ def check(
     if backend is not None and command is not None:
         raise click.UsageError("Give --backend or --exec, not both.")
     arguments = ("--backend", backend or "optimized") if command is None else ("--exec", command)
-    with closing(load_candidate(arguments)) as candidate:
-        run = replace(check_files(paths, candidate), strict=strict)
+    with (
+        closing(Journal(supervision, timed=command is None)) as journal,
+        journal.loaded(partial(load_candidate, arguments)) as candidate,
+    ):
+        run = check_files(paths, candidate, journal)
+    run = replace(run, strict=strict, seconds=run.seconds + journal.seconds)
     finish(run, golden_report(run), files)
 
 

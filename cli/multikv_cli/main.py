@@ -4,6 +4,7 @@ import io
 import os
 import sys
 from importlib import import_module
+from traceback import walk_tb
 from typing import Any
 
 import click
@@ -49,6 +50,16 @@ class _Commands(click.Group):
         except KeyboardInterrupt:
             click.echo("multikv: interrupted", err=True)
             ctx.exit(130)
+        except MemoryError:
+            click.echo("multikv: the machine is out of memory", err=True)
+            ctx.exit(2)
+        except SystemExit as stop:
+            *_, (frame, line) = walk_tb(stop.__traceback__)
+            if frame.f_globals.get("__package__") == __package__:
+                raise
+            place = f"{frame.f_code.co_name}, {frame.f_code.co_filename}:{line}"
+            click.echo(printable(f"multikv: the backend raised {stop!r}, in {place}"), err=True)
+            ctx.exit(1)
 
 
 @click.group("multikv", cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
@@ -56,8 +67,8 @@ class _Commands(click.Group):
 def main() -> None:
     """The specification and conformance suite for the KV caches of hybrid LLMs.
 
-    Exit status: 0 all holds; 1 a check failed or the plan was refused; 2 bad input or usage;
-    130 interrupted, with no file half-written.
+    Exit status: 0 all holds; 1 a check failed or the plan was refused; 2 bad input or usage, or a
+    machine that is out of memory or disk; 130 interrupted, with no file half-written.
     """
     # The tensors are tiny, and idle threads would spin while another process has its turn.
     os.environ.setdefault("OMP_NUM_THREADS", "1")

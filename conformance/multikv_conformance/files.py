@@ -6,7 +6,8 @@ import shutil
 from pathlib import Path
 
 from multikv_conformance.interrupts import held_interrupts
-from multikv_contract import BadInput, Case
+from multikv_conformance.machine import MachineError
+from multikv_contract import Case
 from multikv_contract.formats import to_json
 
 _WIDTH = 120
@@ -28,7 +29,7 @@ def write_atomically(path: Path, content: str | bytes) -> None:
             with held_interrupts():
                 _replace(Path(os.path.realpath(path)), data)
     except OSError as error:
-        raise BadInput(f"cannot be written: {error.strerror}", file=str(path)) from None
+        raise MachineError(f"cannot be written: {error.strerror}", file=str(path)) from None
 
 
 def _replace(target: Path, data: bytes) -> None:

@@ -1,4 +1,4 @@
-"""Work that Ctrl-C must not cut short, and workers that it must not reach."""
+"""Work that a signal must not cut short, and the processes that it must reach or spare."""
 
 import atexit
 import os
@@ -6,26 +6,40 @@ import signal
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import NamedTuple
+
+SIGNALS = [number for number in signal.Signals if number.name in ("SIGINT", "SIGTERM", "SIGHUP")]
+DEBUGGING = "debugging"  # a file in the supervisor's folder, while Ctrl-C belongs to a debugger
+
+
+class Supervision(NamedTuple):
+    """`folder` lasts as long as the supervisor. `lost` is the id and status of its first child."""
+
+    folder: Path
+    lost: tuple[int, int] | None = None
 
 
 @contextmanager
 def held_interrupts() -> Iterator[None]:
-    """Ctrl-C takes effect when the block ends. A process started within it never gets one."""
+    """The signals take effect when the block ends. A process started in it never gets Ctrl-C."""
     if threading.current_thread() is not threading.main_thread():
         yield
         return
     held: list[int] = []
-    handler = signal.signal(signal.SIGINT, lambda number, _: held.append(number))
+    heeded = [number for number in SIGNALS if signal.getsignal(number) != signal.SIG_IGN]
+    handlers = {each: signal.signal(each, lambda number, _: held.append(number)) for each in heeded}
     # Only the mask is inherited, and only the handler holds back what other threads receive.
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT]) if os.name == "posix" else None
     try:
         yield
     finally:
-        signal.signal(signal.SIGINT, handler)
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
         if mask is not None:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         if held:
-            signal.raise_signal(signal.SIGINT)
+            signal.raise_signal(held[0])
 
 
 def end_at_exit(workers: Iterable[int]) -> Callable[[], None]:

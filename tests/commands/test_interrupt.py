@@ -13,10 +13,19 @@ from pathlib import Path
 import pytest
 
 from multikv_conformance.golden.shipped import FOLDER
+from multikv_conformance.interrupts import SIGNALS
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 MULTIKV = [sys.executable, "-m", "multikv_cli"]
 SERVE = shlex.join([*MULTIKV, "serve", "--backend", "reference"])
+BUSY = """
+import subprocess, time
+class Busy:
+    def plan(self, *_):
+        subprocess.Popen(["sleep", "600"], start_new_session=True)
+        open("begun", "w").close()
+        time.sleep(600)
+"""
 
 
 @pytest.fixture
@@ -33,7 +42,7 @@ def start(tmp_path):
         stderr=subprocess.PIPE,
         text=True,
         process_group=0,
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # a shell may ignore it
+        preexec_fn=lambda: [signal.signal(n, signal.SIG_DFL) for n in SIGNALS],  # as if by hand
     )
 
 
@@ -73,9 +82,9 @@ def wait_until(condition):
         (["serve"], has_loaded("pydantic_core")),
         (["export", "glm-miniature"], has_loaded("libtorch")),
         (["golden", "update", "case.json"], has_loaded("libtorch")),
-        (["check", "-n", "2", "--level", "plan", "--backend", "reference"], has_descendants(1)),
-        (["check", "-n", "0", "--level", "plan", "--exec", SERVE], has_descendants(2)),
-        (["check", "-n", "1", "--level", "plan", "--exec", SERVE], has_descendants(3)),
+        (["check", "-n", "2", "--level", "plan", "--backend", "reference"], has_descendants(2)),
+        (["check", "-n", "0", "--level", "plan", "--exec", SERVE], has_descendants(3)),
+        (["check", "-n", "1", "--level", "plan", "--exec", SERVE], has_descendants(4)),
         (["faults", "-n", "2"], has_descendants(2)),
     ],
     ids=["plan", "serve", "export", "update", "workers", "engine", "worker's engine", "faults"],
@@ -91,6 +100,20 @@ def test_ctrl_c(tmp_path, start, save, words, moment):
     wait_until(lambda: not any(map(is_running, started)))
     wait_until(lambda: {path.name for path in tmp_path.rglob("*")} == {"scratch", "case.json"})
     assert (tmp_path / "case.json").read_bytes() == before
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGKILL])
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_signal_to_the_command_alone_ends_all_that_it_started(tmp_path, start, number, workers):
+    (tmp_path / "busy.py").write_text(BUSY)
+    with start("check", "--backend", "busy:Busy", "--level", "plan", "-n", workers) as command:
+        wait_until((tmp_path / "begun").exists)
+        started = descendants(command.pid)
+        command.send_signal(number)
+        ending = (-9, "") if number == signal.SIGKILL else (128 + number, "multikv: interrupted\n")
+        assert (command.wait(), command.stderr.read()) == ending
+    wait_until(lambda: not any(map(is_running, started)))
+    wait_until(lambda: not any((tmp_path / "scratch").iterdir()))
 
 
 def test_ctrl_c_during_a_write_waits_for_it(tmp_path, monkeypatch):

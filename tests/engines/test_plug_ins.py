@@ -1,5 +1,6 @@
 """Python backends with some of the levels, and the two examples."""
 
+import os
 import re
 import shutil
 import subprocess
@@ -89,11 +90,12 @@ def test_a_class_that_is_no_backend_is_bad_input(name, words):
 
 
 @pytest.mark.skipif(shutil.which("c++") is None, reason="there is no C++ compiler")
-def test_the_cpp_example_passes_plan_and_index_without_torch(tmp_path):
+def test_the_cpp_example_passes_plan_and_index_without_torch(tmp_path, monkeypatch):
     warnings = "-Wall", "-Wextra", "-Wconversion", "-Werror"
     source = ROOT / "examples/cpp/engine.cpp"
     subprocess.run(["c++", "-std=c++17", *warnings, "-o", tmp_path / "engine", source], check=True)
     (tmp_path / "torch.py").write_text("raise SystemExit('torch was imported')\n")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
     status, output = in_own_process(tmp_path, "check", "--exec", "./engine")
     assert status == 0, output
     assert re.search(r"^generated +\d+ ok +\d+ ok ", output, re.MULTILINE)

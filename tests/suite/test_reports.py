@@ -52,4 +52,4 @@ def test_a_backend_that_kills_its_worker_fails(run, tmp_path):
     (tmp_path / "dies.py").write_text("import os\nclass Dies:\n def plan(self, *_): os._exit(3)\n")
     done = run("multikv check --backend dies:Dies -n 1 --case glm-miniature/plan/published-block")
     assert done.returncode == 1
-    assert "the check did not finish" in done.stdout
+    assert "the backend exited with status 3" in done.stdout

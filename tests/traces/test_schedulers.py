@@ -71,7 +71,7 @@ def test_a_broken_rule_is_caught_shrunk_and_replayed(multikv, tmp_path, name, ch
 
 def test_a_crash_says_where_and_after_what():
     finding = first_failure(candidate_of(faulty_schedulers.Crashes())).finding
-    assert finding.changes[0].startswith("raised in _accept")
+    assert any(line.endswith(", in _accept") for line in finding.log)
     assert finding.changes[-1].startswith("step ")
 
 

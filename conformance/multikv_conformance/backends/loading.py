@@ -1,12 +1,15 @@
 """From a name on the command line to a candidate."""
 
+import importlib
 import os
 import sys
 from functools import partial
 from importlib import import_module
+from traceback import extract_tb
 from typing import Any
 
 from multikv_conformance.backends.candidate import METHODS, REFERENCE, Candidate, Completed
+from multikv_conformance.machine import blame_machine
 from multikv_contract import BadInput, MultikvError
 from multikv_contract.errors import suggestion
 from multikv_optimized import OptimizedBackend, available_paths
@@ -49,14 +52,24 @@ def _backend(name: str) -> object:
         backend = _plug_in(name)()
     except MultikvError:
         raise
-    except Exception as error:
-        cause = f"{name!r} cannot be loaded: {type(error).__name__}: {error}"
+    except (Exception, SystemExit) as error:
+        words = f"{type(error).__name__}: {error}"
+        blame_machine(words)
+        cause = f"{name!r} cannot be loaded: {words}{_place(error)}"
         raise BadInput(cause, "--backend") from None
     methods = [*METHODS.values(), "scheduler"]
     if not any(hasattr(backend, method) for method in methods):
         cause = f"{name!r} has none of the methods {', '.join(methods)}"
         raise BadInput(cause, "--backend")
     return backend
+
+
+def _place(error: BaseException) -> str:
+    """The last line that ran of the first file that is not ours: the plug-in's module."""
+    machinery = ("<", __file__, os.path.dirname(importlib.__file__))
+    frames = [f for f in extract_tb(error.__traceback__) if not f.filename.startswith(machinery)]
+    lines = [frame.lineno for frame in frames if frame.filename == frames[0].filename]
+    return f", at {frames[0].filename}:{lines[-1]}" if lines else ""
 
 
 def _plug_in(name: str) -> Any:

@@ -9,30 +9,32 @@ from pathlib import Path
 from multikv_conformance.backends.candidate import Candidate
 from multikv_conformance.bounds import require_bounded
 from multikv_conformance.golden.check import golden_files, golden_trial, load_cases
+from multikv_conformance.runner.journal import Journal
 from multikv_conformance.runner.trial import Trial, levels_of
 from multikv_conformance.verdict.finding import Notes, mismatch
 from multikv_conformance.verdict.results import Result, Run
 from multikv_contract import Case, Level
 
 
-def check_files(paths: Iterable[Path], candidate: Candidate) -> Run:
+def check_files(paths: Iterable[Path], candidate: Candidate, journal: Journal) -> Run:
     """Every file is read before any case runs."""
     started, results = time.perf_counter(), []
     files = {path: load_cases(path) for path in golden_files(paths)}
     for path, cases in files.items():
         for place, case in cases.items():
-            for result in _check(place, case, candidate):
+            for result in _check(place, case, candidate, journal):
                 results.append(result.replayed_by(str(path)) if result.finding else result)
     return Run(results, {}, [], time.perf_counter() - started)
 
 
-def _check(place: str, case: Case, candidate: Candidate) -> list[Result]:
+def _check(place: str, case: Case, candidate: Candidate, journal: Journal) -> list[Result]:
     """One result, and one more for each other reason that some of its levels were skipped."""
     trial, row = golden_trial(case, candidate), f"{case.topology.name} ({place})"
     blank = Result(" ".join(candidate.arguments[1:]), candidate.arguments, row, "plan", place)
     results: dict[str, Result] = {}
     for level in levels_of(case):
-        result = replace(blank, level=level).of(partial(_judge, trial, level))
+        result = replace(blank, level=level)
+        result = journal.result(result, partial(result.of, partial(_judge, trial, level)))
         results[result.reason] = result
         if result.status == "failed":
             break

@@ -27,6 +27,7 @@ def failure(result: Result) -> str:
     finding = result.finding
     assert finding is not None
     details = [finding.difference, finding.rule, *(f"  {c}" for c in listed(finding.changes))]
+    details += [f"  {line}" for line in finding.log]
     details += [f"again: {result.again}"] if result.again else []
     lines = [f"{result.row} · {finding.level} · {finding.subject}", *(f"  {d}" for d in details)]
     return "\n".join(map(printable, lines))

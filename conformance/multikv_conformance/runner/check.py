@@ -1,7 +1,8 @@
 """A check: something to run on a candidate, under the name that reports give it."""
 
+import shlex
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from multikv_conformance.backends.candidate import Candidate
@@ -10,9 +11,10 @@ from multikv_conformance.files import case_text, write_atomically
 from multikv_conformance.runner.auditing import keeping_traces
 from multikv_conformance.runner.planned import Judge
 from multikv_conformance.runner.trial import Trial
+from multikv_conformance.runner.watch import keep_printed
 from multikv_conformance.verdict.finding import Mismatch, Notes
 from multikv_conformance.verdict.results import Result
-from multikv_contract import Case, Level
+from multikv_contract import BadInput, Case, Level
 
 
 @dataclass(frozen=True)
@@ -48,6 +50,7 @@ class Check:
             except Mismatch as failure:
                 if not shrinks or failure.case is None or self._is_kept_whole(failure.case):
                     raise
+                keep_printed()
                 raise shrink(
                     failure, Trial(failure.case, self.candidate, judge).failure_of
                 ) from None
@@ -61,8 +64,14 @@ class Check:
 
 
 def saved(result: Result, path: Path) -> Result:
-    """A failure's reproducer goes into a golden file."""
-    if result.reproducer is None:
+    """A failure's reproducer goes into a golden file. If it cannot, the failure says so."""
+    if result.reproducer is None or result.finding is None:
         return result
-    write_atomically(path, case_text(result.reproducer))
+    try:
+        write_atomically(path, case_text(result.reproducer))
+    except BadInput as error:
+        log = (*result.finding.log, f"its reproducer is not saved: {error}")
+        again = shlex.join(["multikv", "check", *result.arguments, "--case", result.case])
+        finding = replace(result.finding, log=log)
+        return replace(result, finding=finding, reproducer=None, again=again)
     return result.replayed_by(str(path))

@@ -2,15 +2,22 @@
 
 import json
 import zlib
+from functools import partial
 from pathlib import Path
 
 import pytest
 
+from multikv_conformance.runner.watch import Watch
 from multikv_conformance.suite.settings import Settings
 from multikv_conformance.suite.worker import Worker
 from multikv_contract.formats import from_json
 
 _WORKER = pytest.StashKey[Worker]()
+WATCH = pytest.StashKey[Watch]()
+
+
+def is_engine(settings: Settings) -> bool:
+    return any(option == "--exec" for option, _ in settings.backends)
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -21,11 +28,16 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     config = metafunc.config
     settings = from_json(Settings, json.loads(config.getoption("multikv")))
-    worker = Worker(settings, Path(config.getoption("multikv_shared")))
-    config.stash[_WORKER] = worker
-    config.add_cleanup(worker.close)
+    shared = Path(config.getoption("multikv_shared"))
+    if WATCH not in config.stash:  # an xdist worker, perhaps on another machine
+        folder = shared if shared.is_dir() else None
+        timed = not is_engine(settings)
+        config.stash[WATCH] = Watch(folder, mortal=True, timed=timed, before_debugger=None)
+    watch = config.stash[WATCH]
+    worker = config.stash[_WORKER] = watch.call(partial(Worker, settings, shared))
+    config.add_cleanup(partial(watch.call, worker.close))
     parameters = []
-    for check in worker.checks():
+    for check in watch.call(worker.checks):
         # One worker takes all the backends of a check, which share the reference's run of it.
         together = pytest.mark.xdist_group(str(zlib.crc32(check.case.encode())))
         name = f"{check.order}-{check.case}"
@@ -36,3 +48,8 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
 @pytest.fixture
 def worker(request: pytest.FixtureRequest) -> Worker:
     return request.config.stash[_WORKER]
+
+
+@pytest.fixture
+def watch(request: pytest.FixtureRequest) -> Watch:
+    return request.config.stash[WATCH]

@@ -2,19 +2,28 @@
 
 import json
 import os
+import re
 import shlex
+import signal
+import sys
 import time
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Iterable, Sequence
 from contextlib import closing
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import pytest
 
 from multikv_conformance.backends.protocol.failure import ProtocolError
-from multikv_conformance.interrupts import end_at_exit, held_interrupts
+from multikv_conformance.interrupts import Supervision, end_at_exit, held_interrupts
+from multikv_conformance.machine import MachineError, blame_machine
 from multikv_conformance.runner.check import Check
+from multikv_conformance.runner.death import Death, death_of
+from multikv_conformance.runner.journal import Journal
+from multikv_conformance.runner.watch import key_of
+from multikv_conformance.suite.plugin import WATCH, is_engine
 from multikv_conformance.suite.reproducers import with_reproducers
 from multikv_conformance.suite.scratch import scratch_folder
 from multikv_conformance.suite.settings import Settings
@@ -24,44 +33,55 @@ from multikv_conformance.verdict.results import Result, Run, Scope, versions, wi
 from multikv_contract.formats import from_json, to_json
 
 Progress = Callable[[int, int], None]
+# Without -P, a worker would take a user's queue.py for Python's.
+_LOCAL = f"popen//python={shlex.quote(sys.executable)} -P"
 
 
 class _Gatherer:
-    """A pytest plug-in in the main process. A check with no result of its own has failed."""
+    """A pytest plug-in in the main process. `trouble` is what went wrong outside any backend."""
 
-    def __init__(self, checks: list[Check], progress: Progress) -> None:
-        self._checks, self._progress = checks, progress
-        self._results: dict[int, Result] = {}
-        self._trouble = "its process ended first"
+    def __init__(self, checks: list[Check], journal: Journal, progress: Progress) -> None:
+        self._checks, self._journal, self._progress = checks, journal, progress
+        self.trouble = self.machine = ""
+
+    def pytest_configure(self, config: pytest.Config) -> None:
+        config.stash[WATCH] = self._journal.watch
+
+    def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> None:
+        items[:] = [item for item in items if self._key(item.nodeid) not in self._journal.results]
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        encoded = dict(report.user_properties).get("multikv")
-        if report.when == "call" and encoded is not None:
-            result = from_json(Result, json.loads(str(encoded)))
-            self._results[result.order] = result
-            self._progress(len(self._results), len(self._checks))
+        properties = dict(report.user_properties)
+        if report.when == "call" and "multikv" in properties:
+            self._journal.keep(from_json(Result, json.loads(str(properties["multikv"]))))
+            self._progress(len(self._journal.results), len(self._checks))
         elif report.failed:
-            self._trouble = report.longreprtext
+            self.trouble = report.longreprtext
+            self.machine = self.machine or str(properties.get("machine", ""))
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
         if report.failed:
-            self._trouble = report.longreprtext
+            self.trouble = report.longreprtext
 
     def pytest_internalerror(self, excrepr: object) -> bool:
-        self._trouble = str(excrepr)
+        self.trouble = self.trouble or str(excrepr)
         return True
 
-    def results(self) -> list[Result]:
-        return [self._results.get(check.order) or self._missing(check) for check in self._checks]
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_handlecrashitem(self, crashitem: str, report: Any) -> None:
+        if not report.node.gateway.spec.popen:  # its trail is on another machine
+            self._journal.deaths.append(Death(self._key(crashitem), "ended its remote worker"))
 
-    def _missing(self, check: Check) -> Result:
-        lines = tuple(self._trouble.splitlines()[-8:])
-        finding = Finding(check.level, "error", "the check did not finish", check.case, lines)
-        return replace(check.blank, status="failed", finding=finding)
+    def _key(self, test: str) -> str:
+        return key_of(self._checks[int(re.findall(r"\[(\d+)-", test)[0])].blank)
 
 
-class _Starter:
+class _Workers:
     """A pytest plug-in. Ctrl-C reaches only the main process, which then ends its workers."""
+
+    def __init__(self) -> None:
+        self._ids: dict[object, int] = {}
+        self.lost: list[tuple[int, int]] = []
 
     @pytest.hookimpl(wrapper=True)
     def pytest_sessionstart(self) -> Generator[None]:
@@ -73,6 +93,13 @@ class _Starter:
         if node.gateway.spec.popen:
             worker = node.gateway.remote_exec("import os; channel.send(os.getpid())").receive()
             node.config.add_cleanup(end_at_exit([worker]))
+            self._ids[node] = worker
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_testnodedown(self, node: Any) -> None:
+        if not hasattr(node, "workeroutput") and (worker := self._ids.pop(node, None)):
+            os.kill(worker, signal.SIGKILL)  # it may only have closed its pipe
+            self.lost.append((worker, os.waitstatus_to_exitcode(os.waitpid(worker, 0)[1])))
 
 
 def run_suite(
@@ -82,29 +109,79 @@ def run_suite(
     failures: Path = Path("failures"),
     remote: Sequence[str] = (),
     progress: Progress = lambda done, total: None,
+    before_debugger: Callable[[], None] = lambda: None,
+    supervision: Supervision | None = None,
 ) -> Run:
     """Runs the checks on `workers` processes; 0 is this one. Reproducers go under `failures`."""
     started = time.perf_counter()
+    journal = Journal(supervision, timed=not is_engine(settings), before_debugger=before_debugger)
     try:
-        results, scopes = _results(settings, workers, remote, progress)
+        with closing(journal):
+            results, scopes = _results(settings, workers, remote, progress, journal)
     except ProtocolError as error:
         results, scopes = [_broken_engine(settings, error)], []
-    results = list(with_reproducers(results, settings, failures))
+    results = _shown(
+        results, journal, partial(with_reproducers, settings=settings, folder=failures)
+    )
     facts = versions() | {"seed": str(settings.seed), "judge": settings.judge}
-    return Run(results, facts, [], time.perf_counter() - started, scopes)
+    return Run(results, facts, [], time.perf_counter() - started + journal.seconds, scopes)
 
 
 def _results(
-    settings: Settings, workers: int | None, remote: Sequence[str], progress: Progress
+    settings: Settings,
+    workers: int | None,
+    remote: Sequence[str],
+    progress: Progress,
+    journal: Journal,
 ) -> tuple[list[Result], list[Scope]]:
-    with closing(Worker(settings)) as lister:
-        checks, scopes = lister.checks(), lister.scopes()
-    gatherer = _Gatherer(checks, progress)
+    with journal.loaded(partial(Worker, settings)) as lister:
+        checks, scopes = journal.load(lambda: (lister.checks(), lister.scopes()))
     if workers is None:
         workers = 0 if remote else _useful_workers(checks)
-    if checks:
-        _run_pytest(settings, workers, remote, gatherer)
-    return without_cascades(gatherer.results()), scopes
+    places = [_LOCAL if place == "popen" else place for place in (*remote, *["popen"] * workers)]
+    if checks and not journal.deaths:
+        _run_checks(settings, places, checks, journal, progress)
+    return [journal.recall(check.blank) for check in checks], scopes
+
+
+def _shown(
+    results: list[Result], journal: Journal, explain: Callable[[list[Result]], Iterable[Result]]
+) -> list[Result]:
+    """The first failures, and the death that ended the run, each with a way to run it again."""
+    fatal = [result for result in results if key_of(result) in {d.key for d in journal.deaths}]
+    shown = []
+    for before, after in zip(results, explain(without_cascades(results)), strict=True):
+        if before in fatal[:1]:
+            [after] = explain([before])
+        elif after.again and before.reproducer and not after.reproducer:  # it was not saved
+            [after] = explain([replace(after, again="")])
+        shown.append(after)
+    return shown
+
+
+def _run_checks(
+    settings: Settings, places: list[str], checks: list[Check], journal: Journal, progress: Progress
+) -> None:
+    """A worker has no terminal. If one comes to a breakpoint, this process runs the rest."""
+    gatherer, workers = _Gatherer(checks, journal, progress), _Workers()
+    threads = dict.fromkeys(("OMP_NUM_THREADS", "NUMBA_NUM_THREADS") if places else (), "1")
+    with scratch_folder(PYTEST_DISABLE_PLUGIN_AUTOLOAD="1", **threads) as scratch:
+        status = pytest.main(_arguments(settings, places, scratch), plugins=[gatherer, workers])
+        deaths = [death_of(scratch, *lost) for lost in workers.lost]
+    journal.deaths += filter(None, deaths)
+    if gatherer.machine:
+        raise MachineError(gatherer.machine)
+    if journal.deaths:
+        return
+    if deaths:
+        _run_checks(settings, [], checks, journal, progress)
+    elif status == pytest.ExitCode.INTERRUPTED and not gatherer.trouble:
+        raise KeyboardInterrupt
+    elif len(journal.results) < len(checks):
+        lines = gatherer.trouble.splitlines() or [f"pytest ended with status {status}"]
+        words = " ".join([line[1:].strip() for line in lines if line[:2] == "E "] or lines[-1:])
+        blame_machine(words)
+        raise MachineError(f"the checks could not be run: {words:.500}")
 
 
 def _broken_engine(settings: Settings, error: ProtocolError) -> Result:
@@ -125,24 +202,18 @@ def _useful_workers(checks: list[Check]) -> int:
     return workers if workers > 1 else 0
 
 
-def _run_pytest(
-    settings: Settings, workers: int, remote: Sequence[str], gatherer: _Gatherer
-) -> None:
-    folder = Path(__file__).parent
-    arguments = ["--pyargs", f"{__package__}.test_conformance", "--assert=plain", "--capture=sys"]
-    arguments += ["-c", os.devnull, f"--rootdir={folder}", "--noconftest"]
-    for plugin in (f"{__package__}.plugin", "xdist.plugin", "no:terminal", "no:cacheprovider"):
-        arguments += ["-p", plugin]
-    arguments += ["-p", "no:unraisableexception"]  # its collections slow each worker's exit
+def _arguments(settings: Settings, places: list[str], scratch: Path) -> list[str]:
+    arguments = ["--pyargs", f"{__package__}.test_conformance", "--assert=plain", "--capture=no"]
+    arguments += ["-c", os.devnull, f"--rootdir={Path(__file__).parent}", "--noconftest"]
+    arguments += ["-p", f"{__package__}.plugin", "-p", "xdist.plugin"]
+    # A `Watch` does the work of the first three. The last would slow each worker's exit.
+    for plugin in (
+        *("debugging", "faulthandler", "logging"),
+        *("terminal", "cacheprovider", "unraisableexception"),
+    ):
+        arguments += ["-p", f"no:{plugin}"]
     arguments.append(f"--multikv={json.dumps(to_json(settings))}")
-    environment = {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "PYTEST_ADDOPTS": ""}
-    if workers or remote:
-        places = [*remote, *["popen"] * workers]
+    if places:
         arguments += ["--dist=loadgroup", "--no-loadscope-reorder", *(f"--tx={p}" for p in places)]
         arguments.append("--max-worker-restart=0")  # a backend that killed one would kill the next
-        environment |= dict.fromkeys(("OMP_NUM_THREADS", "NUMBA_NUM_THREADS"), "1")
-    with scratch_folder(**environment) as scratch:
-        arguments += [f"--basetemp={scratch}/pytest", f"--multikv-shared={scratch}"]
-        status = pytest.main(arguments, plugins=[gatherer, _Starter()])
-    if status == pytest.ExitCode.INTERRUPTED:
-        raise KeyboardInterrupt
+    return [*arguments, f"--basetemp={scratch}/pytest", f"--multikv-shared={scratch}"]

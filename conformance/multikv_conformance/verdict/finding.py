@@ -28,6 +28,7 @@ class Finding:
     rule: str
     changes: tuple[str, ...] = ()
     checker: str = ""
+    log: tuple[str, ...] = ()  # the backend's traceback, and what it printed
 
 
 @dataclass

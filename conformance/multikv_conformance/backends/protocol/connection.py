@@ -10,6 +10,7 @@ from pathlib import Path
 from multikv_conformance.backends.protocol.failure import ProtocolError
 from multikv_conformance.backends.protocol.fields import Field, whole_text
 from multikv_conformance.backends.protocol.process import EngineProcess, Misbehaved, excerpt
+from multikv_conformance.machine import require_room
 from multikv_contract import BadInput, MultikvError, Unsupported
 from multikv_contract.json_text import parse_json
 
@@ -28,7 +29,7 @@ class Connection:
     """An engine that breaks the exchange of lines is stopped. That fails once; the rest skips."""
 
     def __init__(self, command: str) -> None:
-        self._seconds = _chosen_seconds()
+        self._seconds = chosen_seconds()
         self._process = EngineProcess(command)
         self._id = 0
 
@@ -70,6 +71,7 @@ class Connection:
         raise self.failure(difference, f"The errors that answer {op} are: {', '.join(kinds)}.")
 
     def failure(self, difference: str, rule: str) -> ProtocolError:
+        require_room(self._process.folder.parent)
         return ProtocolError("the engine", difference, rule, self._process.log())
 
     def close(self) -> None:
@@ -111,7 +113,7 @@ class Connection:
         return answer
 
 
-def _chosen_seconds() -> float | None:
+def chosen_seconds() -> float | None:
     text = os.environ.get(TIMEOUT_VARIABLE, "").strip()
     if not text:
         return None

@@ -16,9 +16,11 @@ from pathlib import Path
 from typing import IO, cast
 
 from multikv_conformance.backends.protocol import warden
+from multikv_conformance.machine import require_no_memory_kill
 from multikv_contract import BadInput
 from multikv_contract.limits import MAX_LOG_BYTES, MAX_TEXT_BYTES
 
+SCRATCH_VARIABLE = "MULTIKV_SCRATCH"  # set by the supervisor, which removes that folder
 _LOG_KEPT_BYTES, _LOG_LINES, _LOG_WIDTH = 2**14, 10, 300
 _PIPE_BYTES = 2**16
 _LAST_WORDS_SECONDS = 2.0
@@ -33,7 +35,7 @@ class EngineProcess:
 
     def __init__(self, command: str) -> None:
         words = _split(command)
-        self.folder = Path(tempfile.mkdtemp(prefix="multikv-"))
+        self.folder = Path(tempfile.mkdtemp(prefix="multikv-", dir=os.getenv(SCRATCH_VARIABLE)))
         self._lifeline, theirs = socket.socketpair()
         with theirs:
             script = [warden.__file__, str(theirs.fileno()), str(self.folder)]
@@ -131,9 +133,9 @@ class EngineProcess:
     def _ending(self) -> str:
         if self._status is None:
             return f"closed its {self._closed_pipe}"
-        if self._status < 0:
-            return f"was killed by signal {-self._status} ({signal.strsignal(-self._status)})"
-        return f"exited with status {self._status}"
+        if self._status == -signal.SIGKILL:
+            require_no_memory_kill()
+        return ending(self._status)
 
     def _write(self) -> None:
         try:
@@ -178,6 +180,12 @@ class EngineProcess:
     def _forget(self, stream: IO[bytes] | socket.socket) -> None:
         with suppress(KeyError):
             self._selector.unregister(stream)
+
+
+def ending(status: int) -> str:
+    if status < 0:
+        return f"was killed by signal {-status} ({signal.strsignal(-status)})"
+    return f"exited with status {status}"
 
 
 def excerpt(line: bytes | bytearray) -> str:

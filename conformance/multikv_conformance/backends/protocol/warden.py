@@ -12,17 +12,17 @@ import socket
 import subprocess
 import sys
 import threading
+from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 
 STARTED = b"+"
-_PR_SET_CHILD_SUBREAPER = 36
+_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 
 
 def watch(lifeline: socket.socket, command: list[str]) -> None:
     """Runs the command until the other end of `lifeline` closes."""
-    if sys.platform == "linux":  # orphans come to this process, whatever session they are in
-        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    adopt_orphans()
     signal.pthread_sigmask(signal.SIG_SETMASK, [])  # a worker's mask is not for the engine
     try:
         engine = subprocess.Popen(command, process_group=0)
@@ -41,14 +41,30 @@ def watch(lifeline: socket.socket, command: list[str]) -> None:
         lifeline.recv(1)
     with suppress(OSError):
         os.killpg(engine.pid, signal.SIGKILL)
-    while children := _children():
+    end_children()
+
+
+def adopt_orphans() -> None:
+    """They then come to this process, whatever session they are in."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+def signal_when_orphaned(number: int) -> None:
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, number, 0, 0, 0)
+
+
+def end_children(spared: Collection[int] = ()) -> None:
+    """With `adopt_orphans`, that is all descendants."""
+    while children := [child for child in own_children() if child not in spared]:
         for child in children:
             with suppress(ProcessLookupError, ChildProcessError):
                 os.kill(child, signal.SIGKILL)
                 os.waitpid(child, 0)
 
 
-def _children() -> list[int]:
+def own_children() -> list[int]:
     children = []
     for process in Path("/proc").glob("[0-9]*/"):
         with suppress(OSError, IndexError):

@@ -50,10 +50,11 @@ def kind_in_workload(case: Case, finding: Finding, start: Callable[..., Any]) ->
         return (
             "uncounted-state-load" if states and any(r.remote for r in workload.requests) else None
         )
-    if "IndexError" in finding.difference and "find_longest_cache_hit" in finding.changes[0]:
+    caller, callee = ["", "", *(line for line in finding.log if line.startswith("  File"))][-2:]
+    if "IndexError" in finding.difference and "find_longest_cache_hit" in callee:
         is_multi_module = serving.settings.get("drafter") == "multi_module_mtp"
         is_bounded = any(group.keep == "all" for group in plan.groups)
-        is_bounded &= "find_longest_cache_hit_per_group" not in finding.changes[1]
+        is_bounded &= "find_longest_cache_hit_per_group" not in caller
         return "lookahead-hashes" if is_multi_module and not is_bounded else None
     if finding.difference.startswith(("never ends", "is preempted")):
         return _kind_of_stall(plan, options, workload, states, finding)
