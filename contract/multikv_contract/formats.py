@@ -16,7 +16,7 @@ from pydantic_core import ErrorDetails, SchemaValidator
 from multikv_contract.case import Case
 from multikv_contract.errors import BadInput, suggestion
 from multikv_contract.fields import FORMAT_VERSION
-from multikv_contract.json_text import parse_json, read_json, read_text
+from multikv_contract.json_text import parse_json, read_json, read_text, within_memory
 from multikv_contract.topology import KvCache, Topology
 
 __all__ = ["from_json", "read_cases", "read_topology", "to_json"]
@@ -72,6 +72,7 @@ def from_answer(kind: type[T], value: object) -> T:
     return _validated(kind, value, strict=True)
 
 
+@within_memory()
 def _validated(kind: type[T], value: object, *, strict: bool) -> T:
     try:
         return cast(T, _validator(cast(type, kind), strict)(value))

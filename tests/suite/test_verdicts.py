@@ -131,14 +131,18 @@ def test_trivial_cases_are_no_pass():
 
 
 def test_lost_hits_are_a_warning_and_a_gap():
-    standing, _ = judged("NoHitsOnStates", levels=("allocate",), only="glm-ring|pressure|awkward")
+    standing, _ = judged(
+        "NoHitsOnStates", levels=("allocate",), only="glm-ring|pressure|awkward|promoted|generated"
+    )
     assert standing.verdict == "passed, with gaps"
     assert "cover 0% of the reference's with states" in standing.gaps[0]
     assert standing.gaps[1:] == ["not seen: hits with states"]
 
 
 def test_the_reference_s_choices_leave_no_gap():
-    standing, _ = judged("OwnIds", levels=("allocate",), only="glm-ring|pressure|awkward")
+    standing, _ = judged(
+        "OwnIds", levels=("allocate",), only="glm-ring|pressure|awkward|promoted|generated"
+    )
     assert (standing.verdict, standing.gaps) == ("passed", [])
 
 

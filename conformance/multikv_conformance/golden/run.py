@@ -9,6 +9,7 @@ from pathlib import Path
 from multikv_conformance.backends.candidate import Candidate
 from multikv_conformance.bounds import require_bounded
 from multikv_conformance.golden.check import golden_files, golden_trial, load_cases
+from multikv_conformance.runner.journal import Journal
 from multikv_conformance.runner.scope import declared_scope
 from multikv_conformance.runner.trial import Trial, levels_of
 from multikv_conformance.verdict.finding import Inapplicable, Notes, mismatch
@@ -16,14 +17,14 @@ from multikv_conformance.verdict.results import Result, Run
 from multikv_contract import Case, Level, Unsupported
 
 
-def check_files(paths: Iterable[Path], candidate: Candidate) -> Run:
+def check_files(paths: Iterable[Path], candidate: Candidate, journal: Journal) -> Run:
     """Every file is read before any case runs."""
     started, results = time.perf_counter(), []
     files = {path: load_cases(path) for path in golden_files(paths)}
     judged: dict[Level, bool] = {}  # each of its levels that has expected values
     for path, cases in files.items():
         for place, case in cases.items():
-            by_level = _check(place, case, candidate)
+            by_level = _check(place, case, candidate, journal)
             for level, result in ((r.level, r) for r in by_level if r.level in (case.expect or ())):
                 if level in candidate.levels and not result.excused:
                     judged[level] = judged.get(level, False) or result.status != "skipped"
@@ -36,13 +37,14 @@ def check_files(paths: Iterable[Path], candidate: Candidate) -> Run:
     return Run(results, {}, [], time.perf_counter() - started, [scope])
 
 
-def _check(place: str, case: Case, candidate: Candidate) -> list[Result]:
+def _check(place: str, case: Case, candidate: Candidate, journal: Journal) -> list[Result]:
     """A result for each level, up to the first that fails. The backend may lack some, not all."""
     trial, row = golden_trial(case, candidate), f"{case.topology.name} ({place})"
     blank, results = Result(candidate.name, candidate.arguments, row, "plan", place), []
     levels = levels_of(case)
     for level in [level for level in levels if level in candidate.levels] or levels[:1]:
-        results.append(replace(blank, level=level).of(partial(_judge, trial, level)))
+        own = replace(blank, level=level)
+        results.append(journal.result(own, partial(own.of, partial(_judge, trial, level))))
         if results[-1].status == "failed":
             break
     return results

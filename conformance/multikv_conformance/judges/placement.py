@@ -1,6 +1,6 @@
 """Where a store's bytes go. A store that misplaces a row can still read it back itself."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -119,7 +119,7 @@ class Placement:
                 wrapped = first + block * page.stride % (unit * 2**bits)
                 yield wrapped, f"The offset of block {block} has overflowed 32 bits. "
 
-    def _touched(self, stepped: Stepped, groups: range) -> set[int]:
+    def _touched(self, stepped: Stepped, groups: Iterable[int]) -> set[int]:
         blocks = {0, *(block for group, block in stepped.fresh if group in groups)}
         blocks |= {copy.target for copy in stepped.step.copies if copy.group.value in groups}
         for number in groups:

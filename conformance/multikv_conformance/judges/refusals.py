@@ -7,6 +7,7 @@ import torch
 
 from multikv_conformance.judges.overlap import first_overlap
 from multikv_conformance.judges.tags import key_dim
+from multikv_conformance.machine import blame_machine
 from multikv_conformance.verdict.finding import mismatch
 from multikv_contract import (
     Backend,
@@ -90,5 +91,6 @@ def _answer(action: Callable[[], object]) -> str:
     except MultikvError as error:
         return f"the error {error.code}"
     except Exception as error:
-        return f"{type(error).__name__}: {error}"
+        blame_machine(words := f"{type(error).__name__}: {error}")
+        return words
     return "an answer"

@@ -8,8 +8,8 @@ from functools import partial
 from itertools import product
 from typing import TYPE_CHECKING
 
-from multikv_conformance.backends.candidate import Candidate
-from multikv_conformance.cases.large import ARITHMETIC
+from multikv_conformance.backends.candidate import REFERENCE, Candidate
+from multikv_conformance.cases.large import ARITHMETIC, DEAR
 from multikv_conformance.cases.overlaps import MEMORY_BYTES, near_overlaps
 from multikv_conformance.cases.parts import parts, staged
 from multikv_conformance.cases.topologies import AWKWARD
@@ -178,6 +178,9 @@ def _arithmetic(candidate: Candidate, settings: Settings, level: Level) -> Itera
             check_arithmetic(candidate.backend, trial.case, trial.plan, stepped, narrows=narrows)
 
     for topology, scenario in ARITHMETIC if level == "store" else ():
+        is_idle = candidate.slow or candidate.backend.part is REFERENCE
+        if topology in DEAR and is_idle and not settings.thorough:
+            continue
         for named in usual(topology, candidate, scenario=scenario):
             yield Check(candidate, topology.name, level, "arithmetic", partial(run, named))
 
