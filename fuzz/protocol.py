@@ -78,8 +78,7 @@ def requests(random: Random, folder: Path) -> str:
         with redirect_stderr(StringIO()) as log:
             answer = server.answer(line)
         codes.append(json.loads(answer).get("error", {}).get("code", "result"))
-        # Tensors that do not fit their cache are for the backend to refuse, in its own words.
-        assert codes[-1] != "internal" or level in ("store", "forward"), log.getvalue()
+        assert codes[-1] != "internal", log.getvalue()
         if codes[-1] != "result" or len(codes) > 8:
             raise _Stop
         return answer.encode()

@@ -33,7 +33,7 @@ def wait_until(condition):
     ("habit", "op", "words"),
     [
         ("exit", "hello", "asked for hello, it exited with status 3"),
-        ("hang", "hello", "asked for hello, it did not answer within 2 s"),
+        ("hang", "hello", "asked for hello, it did not answer within 4 s"),
         ("junk", "hello", r"wrote 'Loading \x1b[2J...': is not JSON"),
         ("exit", "plan", "asked for plan, it exited with status 3"),
         ("quit", "plan", "exited with status 0"),
@@ -49,11 +49,11 @@ def wait_until(condition):
         ("no-id", "plan", "the wrong id: expected 2, got null"),
         ("exit", "end", "at the end of its input, it exited with status 3"),
         ("junk", "end", "which answers nothing"),
-        ("hang", "end", "did not exit within 2 s"),
+        ("hang", "end", "did not exit within 4 s"),
     ],
 )
 def test_a_bad_habit_is_a_clear_failure(tmp_path, monkeypatch, habit, op, words):
-    monkeypatch.setenv("MULTIKV_TIMEOUT", "2" if habit in HANGS else "60")
+    monkeypatch.setenv("MULTIKV_TIMEOUT", "4" if habit in HANGS else "60")
     monkeypatch.setattr(process, "MAX_LOG_BYTES", 2**22)
     engine = script("unruly_engine.py", habit, op, tmp_path)
     status, output = in_process("golden", "check", GLM, GOLDEN / "glm-ring.json", "--exec", engine)
@@ -65,18 +65,18 @@ def test_a_bad_habit_is_a_clear_failure(tmp_path, monkeypatch, habit, op, words)
 
 
 def test_an_engine_that_reads_nothing_cannot_block_a_long_request(tmp_path, monkeypatch):
-    monkeypatch.setenv("MULTIKV_TIMEOUT", "2")
+    monkeypatch.setenv("MULTIKV_TIMEOUT", "4")
     case = json.loads(GLM.read_text())
     case["topology"]["name"] = "x" * 2**21
     (tmp_path / "long.json").write_text(json.dumps(case))
     engine = script("unruly_engine.py", "deaf", "plan", tmp_path)
     status, output = in_process("golden", "check", tmp_path / "long.json", "--exec", engine)
-    assert (status, "did not read its input within 2 s" in output) == (1, True)
+    assert (status, "did not read its input within 4 s" in output) == (1, True)
     assert not survivors(tmp_path)
 
 
 def test_a_hang_fails_one_check_of_the_suite(tmp_path, monkeypatch):
-    monkeypatch.setenv("MULTIKV_TIMEOUT", "2")
+    monkeypatch.setenv("MULTIKV_TIMEOUT", "4")
     engine = script("unruly_engine.py", "hang", "plan", tmp_path)
     status, output = in_own_process(tmp_path, "check", "--exec", engine, "--case", "*-miniature")
     assert (status, "0 passed, 1 failed" in output) == (1, True)

@@ -28,8 +28,8 @@ def test_every_report_has_the_failure_and_keeps_text_as_text(run, tmp_path):
 def test_known_failures_pass_and_one_that_starts_to_pass_is_reported(run, tmp_path):
     (tmp_path / "known.txt").write_text("\ufeff# ours\r\n\r\n*/index  # states are not counted\r\n")
     done = run(
-        f"multikv check --backend wrong_backends:CountsOnlyPagedGroups --known known.txt {FEW}"
-        " --case gemma-miniature/index"
+        "multikv check --backend wrong_backends:CountsOnlyPagedGroups --known known.txt"
+        " --case glm-miniature/index --case gemma-miniature/index"
     )
     assert done.returncode == 0
     assert (
