@@ -141,7 +141,7 @@ def test_check_passes_an_own_grouping(tmp_path):
     engine = plain_engine(policies=["own", "a-later-policy"])
     status, output = in_own_process(tmp_path, "check", "--exec", engine, "--case", "glm-*")
     assert status == 0
-    assert "6 passed, 0 failed" in output
+    assert "8 passed, 0 failed" in output
 
 
 def test_a_failure_of_check_is_replayed_from_its_golden_file(tmp_path):
@@ -158,7 +158,7 @@ def test_a_failure_of_check_is_replayed_from_its_golden_file(tmp_path):
 def test_golden_check_skips_the_levels_that_it_lacks():
     status, output = in_process("golden", "check", GOLDEN, "--exec", plain_engine())
     assert status == 0
-    assert "does not implement the level forward" in output
+    assert "lacks: levels allocate, store, forward" in output
 
 
 @pytest.mark.parametrize("code", ["bad_input", "pool_full", "\ud800", 7])

@@ -98,4 +98,4 @@ def test_the_cpp_example_passes_plan_and_index_without_torch(tmp_path, monkeypat
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
     status, output = in_own_process(tmp_path, "check", "--exec", "./engine")
     assert status == 0, output
-    assert re.search(r"^generated +\d+ ok +\d+ ok ", output, re.MULTILINE)
+    assert re.search(r"^  generated +\d+ ok +\d+ ok ", output, re.MULTILINE)

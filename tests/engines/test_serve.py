@@ -177,7 +177,7 @@ def test_accessors_are_the_engines_own_only_if_it_says_so(served):
         ("step", "slots", lambda slots: slots[::-1], "slot in group 0"),
         ("step", "copies", lambda copies: [[1, 2]], "expected [group, source, target]"),
         ("holdings", "free", lambda free: free[1:], "free: expected 3 items"),
-        ("holdings", "free", lambda free: [n - 1 for n in free], "free blocks of group 0"),
+        ("holdings", "free", lambda free: [n - 1 for n in free], "free blocks of pool 0"),
         ("holdings", "tables", lambda tables: {}, "tables.a: expected a list"),
     ],
 )

@@ -40,12 +40,12 @@ class ValuesFirst(DenseKernel):
 
     def dense(self, cache, *arguments):
         def swapped(*place):
-            halves = RowStore._row(self, *place).view(cache.heads, 2, -1)
-            return halves.flip(1).flatten()
+            halves = RowStore._rows(self, *place).unflatten(1, (cache.heads, 2, -1))
+            return halves.flip(2).flatten(1)
 
-        self._row = swapped
+        self._rows = swapped
         result = RowStore.attend(self, *arguments)
-        del self._row
+        del self._rows
         return result
 
 

@@ -111,7 +111,8 @@ def test_an_overlap_that_the_layout_prescribes_is_no_failure_of_a_large_search()
     options = Options(policy="optimal", layout="layer", memory_bytes=2**20, max_len=40)
     case = Case(topology=Topology(name="t", caches=caches), options=options)
     trial = Trial(case, load_candidate(("--backend", "optimized:numba")))
-    trial.run("plan")
+    with pytest.raises(Unsupported, match="overlaps these pages"):
+        trial.run("plan")
     assert first_overlap(trial.plan)
 
 

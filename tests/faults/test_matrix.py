@@ -13,6 +13,7 @@ from multikv_conformance.faults import FAULTS, report
 from multikv_conformance.faults.matrix import Catch, catch
 from multikv_conformance.suite.settings import Settings
 from multikv_conformance.suite.worker import Worker
+from multikv_conformance.verdict.ratios import warnings_of
 from multikv_contract import BadInput
 
 ROOT = Path(__file__).parents[2]
@@ -54,16 +55,14 @@ def test_only_the_loader_knows_of_faults():
 def test_prescribed_plans_get_no_warning(judge):
     plans = results("optimized:numba", levels=("plan",), judge=judge, cases=("*-*", "awkward"))
     assert sum(result.status == "passed" for result in plans) > 50
-    assert not [warning for result in plans for warning in result.notes.warnings]
+    assert not [warning for result in plans for warning in warnings_of(result.notes)]
 
 
 def test_costly_checks_are_skipped_once_their_level_has_failed():
     found = results("fault:F04", levels=("plan", "index"))
     assert sum(result.status == "failed" for result in found) > 1
-    assert {result.reason for result in found if result.row == "generated"} == {
-        "the level plan has failed already",
-        "the level plan fails first",
-    }
+    generated = [(r.level, r.status) for r in found if r.row == "generated"]
+    assert set(generated[1:]) == {("plan", "skipped"), ("index", "passed")}
 
 
 def test_a_valid_fault_that_fails_is_trouble():

@@ -74,5 +74,6 @@ def test_without_triton_and_numba_it_plans_and_reports_the_store_as_skipped(unpa
         return " ".join(done.stdout.split())
 
     assert "capacity" in run("plan", ROOT / "examples" / "hybrid.json").lower()
-    report = run("check", "--case", "glm-miniature/plan", "--case", "awkward/store/short-*")
-    assert "numba is not installed; triton is not installed" in report
+    report = run("check", "--case", "glm-miniature/plan", "--case", "awkward/*/short-*")
+    assert "lacks: levels store, forward" in report
+    assert "skipped optimized:numba: numba is not installed" in report

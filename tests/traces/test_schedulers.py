@@ -21,6 +21,7 @@ from multikv_conformance.suite.catalogue import catalogue
 from multikv_conformance.suite.settings import Settings
 from multikv_conformance.verdict.behaviours import BEHAVIOURS
 from multikv_conformance.verdict.finding import Mismatch
+from multikv_conformance.verdict.ratios import warnings_of
 from multikv_contract import Case, Serving, Submit, Tick, Workload
 from multikv_contract.formats import from_json
 from multikv_contract.json_text import parse_json
@@ -94,8 +95,9 @@ def test_an_allocator_with_the_references_ids_must_give_its_trace():
     with pytest.raises(Mismatch, match="the reference's trace"):
         Exploration(candidate_of(Backend()), "exact", 0).workloads(30)
     Backend.block_ids = "own"
-    warnings = Exploration(candidate_of(Backend()), "exact", 0).workloads(30).warnings
-    assert warnings[0].startswith("lost reuse")
+    exploration = Exploration(candidate_of(Backend()), "exact", 0)
+    assert exploration.workloads(30).seen["cases"] == 30
+    assert warnings_of(exploration.life_cycles("allocate", 10, 25))[0].startswith("lost reuse")
 
 
 def test_a_scheduler_gets_only_what_it_can_do():
@@ -138,7 +140,7 @@ def test_kept_traces_pass_the_audit_and_show_a_failure(multikv, tmp_path):
         return done.returncode, multikv("audit", *sorted((tmp_path / backend[:6]).iterdir()))
 
     status, audited = kept("reference")
-    assert (status, audited.exit_code, "10 passed" in audited.output) == (0, 0, True)
+    assert (status, audited.exit_code, "11 passed" in audited.output) == (0, 0, True)
     status, audited = kept("faulty_schedulers:PadsIntoBlockOne")
     assert (status, audited.exit_code, "padding" in audited.output) == (1, 1, True)
 

@@ -14,6 +14,7 @@ from multikv_conformance.golden.check import golden_trial, load_cases
 from multikv_conformance.runner.named import Named
 from multikv_conformance.runner.survey import reproduce, survey
 from multikv_conformance.verdict.finding import Mismatch
+from multikv_conformance.verdict.standing import exit_status
 from multikv_contract import Unsupported
 from multikv_models.miniatures import MINIATURES
 
@@ -82,4 +83,4 @@ def test_a_changed_packer_fails_exactly_and_passes_by_invariants(real_vllm, monk
     exact = survey(30, 3, "exact", 0, tmp_path)
     assert [result.level for result in exact.findings] == ["plan"]
     assert (tmp_path / "vllm-plan.json").exists()
-    assert survey(30, 3, "invariants", 0, tmp_path).passed
+    assert exit_status(survey(30, 3, "invariants", 0, tmp_path)) == 0

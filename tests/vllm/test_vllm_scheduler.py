@@ -9,7 +9,8 @@ import pytest
 from multikv_conformance.backends.vllm.config import _FIELDS
 from multikv_conformance.runner.explore import Exploration
 from multikv_conformance.runner.named import Named
-from multikv_conformance.verdict.finding import BEHAVIOURS, Mismatch
+from multikv_conformance.verdict.behaviours import BEHAVIOURS
+from multikv_conformance.verdict.finding import Mismatch
 from multikv_contract import Serving
 from multikv_models.miniatures import MINIATURES
 

@@ -5,6 +5,7 @@ import os
 import sys
 from functools import partial
 from importlib import import_module
+from importlib.util import find_spec
 from traceback import extract_tb
 from typing import Any
 
@@ -30,6 +31,8 @@ def load_candidate(arguments: tuple[str, str]) -> Candidate:
 
         return Candidate(Completed(EngineBackend(name), name), arguments)
     backend = Completed(_backend(name), name)
+    if name == "optimized" and not (find_spec("numba") or find_spec("triton")):
+        backend.levels = ("plan", "index", "allocate")
     return Candidate(backend, arguments, slow=name == "optimized:interpreter")
 
 

@@ -12,6 +12,7 @@ from multikv_conformance.runner.trial import levels_of
 from multikv_conformance.suite.settings import Settings
 from multikv_conformance.suite.worker import Worker, is_generated
 from multikv_conformance.verdict.finding import Mismatch
+from multikv_conformance.verdict.ratios import warnings_of
 from multikv_conformance.verdict.results import Result
 from multikv_contract import Case, Unsupported
 from multikv_contract.formats import from_json
@@ -41,7 +42,7 @@ def catch(fault: Fault, arguments: tuple[str, str], seed: int = 0) -> Catch:
             if result.status == "failed":
                 found = Catch(fault, result, time.perf_counter() - started)
                 return replace(found, trouble=_trouble(fault, result, check.candidate))
-            if warned is None and result.notes.warnings:
+            if warned is None and warnings_of(result.notes):
                 warned = result
     finally:
         worker.close()

@@ -6,6 +6,7 @@ from multikv_conformance.faults.matrix import Catch
 from multikv_conformance.reports import text
 from multikv_conformance.reports.terminal import columns
 from multikv_conformance.suite.worker import is_generated
+from multikv_conformance.verdict.ratios import warnings_of
 from multikv_contract import LEVELS
 
 _HEAD = ["fault", *LEVELS, "first case", "caches", "events", "seconds"]
@@ -81,7 +82,7 @@ def finding(catch: Catch) -> str:
     if result is not None and result.finding is not None:
         said = text.failure(result)
     elif result is not None:
-        said = f"warning: {result.notes.warnings[0]}"
+        said = f"warning: {warnings_of(result.notes)[0]}"
     return f"{catch.fault.id}: {said}"
 
 

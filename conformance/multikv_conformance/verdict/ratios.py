@@ -6,6 +6,7 @@ from multikv_conformance.verdict.finding import Notes
 from multikv_conformance.verdict.words import listed
 
 LEAST = 0.8  # a ratio below this is a warning
+_MOST_WARNINGS = 3
 _LOSSES = {
     "capacity": "lost memory: its capacity is {} of the reference's",
     "reuse": "lost reuse: its prefix hits cover {} of the reference's",
@@ -43,3 +44,7 @@ def losses(notes: Notes) -> Iterator[str]:
 
 def percent(ratio: float) -> str:
     return f"{int(100 * ratio)}%"
+
+
+def warnings_of(notes: Notes) -> list[str]:
+    return [*losses(notes), *listed(list(dict.fromkeys(notes.warnings)), _MOST_WARNINGS)]

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from typing import Literal, get_args
 
 from multikv_conformance.verdict.finding import Notes
-from multikv_conformance.verdict.ratios import losses
+from multikv_conformance.verdict.ratios import warnings_of
 from multikv_conformance.verdict.results import Result, Run, Scope
 from multikv_conformance.verdict.words import listed
 
 Verdict = Literal["passed", "passed, with gaps", "inconclusive", "failed"]
-_MOST_WARNINGS, _MOST_REASONS = 3, 20
+_MOST_REASONS = 20
 
 
 @dataclass(frozen=True)
@@ -55,8 +55,11 @@ def _standing(scope: Scope, results: list[Result]) -> Standing:
     for result in results:
         notes.add(result.notes)
     skipped = [result for result in results if result.status == "skipped"]
-    warnings = [*losses(notes), *listed(list(dict.fromkeys(notes.warnings)), _MOST_WARNINGS)]
-    gaps = [*scope.gaps, *(f"warning: {warning}" for warning in warnings), *_known(results)]
+    gaps = [
+        *scope.gaps,
+        *(f"warning: {warning}" for warning in warnings_of(notes)),
+        *_known(results),
+    ]
     word: Verdict = "failed"
     if any(result.status == "failed" for result in results):  # it is why the rest went unseen
         doubts, skips = list(scope.doubts), _skips(skipped, notes.skipped)
