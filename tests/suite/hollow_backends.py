@@ -40,6 +40,13 @@ class HalfTheMemory:
         return REFERENCE.plan(topology, replace(options, policy="vllm", memory_bytes=half))
 
 
+class RoomForOne(HalfTheMemory):
+    def plan(self, topology, options):
+        plan = REFERENCE.plan(topology, replace(options, policy="vllm"))
+        blocks = 1 + sum(group.blocks_per_request for group in plan.groups)
+        return replace(plan, num_blocks=blocks, capacity_tokens=options.max_len)
+
+
 class OwnIds:
     block_ids, policies, layouts = "own", ("published",), ("block",)
     allocator = REFERENCE.allocator

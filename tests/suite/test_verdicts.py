@@ -130,6 +130,13 @@ def test_trivial_cases_are_no_pass():
     assert standing.doubts[0] == "no miniature ran at the level plan"
 
 
+def test_a_plan_too_small_for_a_scenario_is_a_gap_and_no_failure():
+    standing, _ = judged("RoomForOne", cases=("glm-miniature/plan", "glm-miniature/*/ragged-*"))
+    assert standing.verdict == "passed, with gaps"
+    assert "capacity is under 1% of" in standing.gaps[0]
+    assert standing.gaps[1] == "1 check skipped: the plan has too few blocks for the scenario"
+
+
 def test_lost_hits_are_a_warning_and_a_gap():
     standing, _ = judged(
         "NoHitsOnStates", levels=("allocate",), only="glm-ring|pressure|awkward|promoted|generated"

@@ -3,7 +3,18 @@
 from collections.abc import Sequence
 
 from multikv_conformance.trace.driver import Answer, Driver
-from multikv_contract import Admit, Batch, Chunk, Event, Free, Options, Plan, Rollback, Step
+from multikv_contract import (
+    Admit,
+    Batch,
+    Chunk,
+    Event,
+    Free,
+    Options,
+    Plan,
+    Rollback,
+    Step,
+    Unsupported,
+)
 from multikv_reference.allocate import ListAllocator
 
 Tokens = tuple[int, ...]
@@ -35,6 +46,8 @@ class Script(Driver):
     def do(self, *events: Event) -> None:
         for event in events:
             done = self.attempt(event)
+            if not done and self.answers[-1].outcome["error"] == "pool_full":
+                raise Unsupported("the plan has too few blocks for the scenario")
             assert done, self.answers[-1]
 
     def attempt(self, event: Event) -> bool:

@@ -43,7 +43,7 @@ def losses(notes: Notes) -> Iterator[str]:
 
 
 def percent(ratio: float) -> str:
-    return f"{int(100 * ratio)}%"
+    return "under 1%" if 0 < ratio < 0.01 else f"{int(100 * ratio)}%"
 
 
 def warnings_of(notes: Notes) -> list[str]:
