@@ -144,6 +144,14 @@ def test_check_passes_an_own_grouping(tmp_path):
     assert "8 passed, 0 failed" in output
 
 
+@pytest.mark.parametrize(("limits", "status"), [([], 1), (["no_num_paged_groups"], 0)])
+def test_a_count_may_be_left_out_if_hello_says_so(tmp_path, limits, status):
+    edits = tmp_path / "edits.json"
+    edits.write_text(json.dumps([["index", ["result", "num_paged_groups"]]]))
+    engine = plain_engine(edits, limits=limits)
+    assert in_process("golden", "check", GLM, "--exec", engine, "--strict")[0] == status
+
+
 def test_a_failure_of_check_is_replayed_from_its_golden_file(tmp_path):
     edits = tmp_path / "edits.json"
     edits.write_text(json.dumps([["index", ["result", "entries", 4, "slot"], 4]]))

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 import signal
 import subprocess
 import sys
@@ -73,6 +74,24 @@ def test_an_engine_that_reads_nothing_cannot_block_a_long_request(tmp_path, monk
     status, output = in_process("golden", "check", tmp_path / "long.json", "--exec", engine)
     assert (status, "did not read its input within 4 s" in output) == (1, True)
     assert not survivors(tmp_path)
+
+
+def test_a_crash_is_shrunk_on_a_new_process(tmp_path):
+    (tmp_path / "dies.py").write_text(
+        "import os\n"
+        "from multikv_reference.allocate import ListAllocator\n"
+        "class Dies(ListAllocator):\n"
+        "    def resume(self, request): os._exit(3)\n"
+        "class Backend:\n"
+        "    allocator = Dies\n"
+    )
+    engine = shlex.join([*MULTIKV, "serve", "--backend", "dies:Backend"])
+    case = "one-token/allocate/near-misses-*"
+    status, output = in_own_process(tmp_path, "check", "--exec", engine, "--case", case)
+    assert (status, "exited with status 3" in output) == (1, True)
+    assert (
+        len(json.loads((tmp_path / "failures/one-token-allocate.json").read_text())["events"]) == 1
+    )
 
 
 def test_a_hang_fails_one_check_of_the_suite(tmp_path, monkeypatch):

@@ -52,9 +52,9 @@ def test_the_reference_fails_only_the_plan_that_it_shares():
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_reproducer_fails_and_is_recognised(vllm_candidate, kind):
     assert reproduce(kind).status == "known"
-    with pytest.raises(Mismatch if kind == SHARED else Unsupported) as raised:
+    with pytest.raises(Unsupported) as raised:
         replay(kind, vllm_candidate)
-    assert kind == SHARED or str(raised.value) == str(KnownFailure(kind))
+    assert str(raised.value) == str(KnownFailure(kind))
 
 
 def test_a_script_shows_each_without_multikv(real_vllm):
