@@ -1,6 +1,6 @@
 """Running the default checks of `multikv check --backend vllm` on a copy of vLLM, on one core.
 
-As a program it imports that copy once, and forks for each command.
+As a program it imports that copy once, and forks for each seed.
 """
 
 import json
@@ -14,11 +14,17 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from xml.etree import ElementTree
+
+from click.testing import CliRunner
 
 from multikv_cli.main import main
 from multikv_conformance.backends.vllm.probe import load_vllm
 from multikv_conformance.judges.story import RULES
+from multikv_conformance.reports import text
+from multikv_conformance.suite.reproducers import with_reproducers
+from multikv_conformance.suite.settings import Settings
+from multikv_conformance.suite.worker import Worker
+from multikv_contract import Level
 from multikv_contract.formats import from_json, to_json
 
 _ROOT = Path(__file__).resolve().parents[1]
@@ -40,7 +46,7 @@ class Attempt:
 
 
 def attempts(copy: Path, seeds: Sequence[int], *, plan_first: bool) -> list[Attempt]:
-    """Each stops at the first level that fails."""
+    """One for each seed."""
     path = [str(copy), str(_ROOT), os.environ.get("PYTHONPATH", "")]
     env = os.environ | {"PYTHONPATH": os.pathsep.join(path), "OMP_NUM_THREADS": "1"}
     levels = "plan,allocate" if plan_first else "allocate,plan"
@@ -49,32 +55,32 @@ def attempts(copy: Path, seeds: Sequence[int], *, plan_first: bool) -> list[Atte
         done = subprocess.run(command, cwd=folder, env=env, capture_output=True, text=True)
         if done.returncode:
             raise SystemExit(f"the suite did not run:\n{done.stderr}")
-        found = Path(folder, "attempts.json").read_text("utf-8")
+        found = Path(folder, "attempts.jsonl").read_text("utf-8")
     found = found.replace(f"{copy}/", "").replace(f"{_ROOT}/", "")
-    return [from_json(Attempt, each) for each in json.loads(found)]
+    return [from_json(Attempt, json.loads(line)) for line in found.splitlines()]
 
 
-def _attempt(levels: list[str], seed: str) -> Attempt:
-    started = time.perf_counter()
-    for level in levels:
-        report = f"{level}-{seed}.xml"
-        _run("check", "--backend=vllm", "--level", level, "--seed", seed, "-n0", "--junit", report)
-        seconds = time.perf_counter() - started
-        texts = [failure.text or "" for failure in ElementTree.parse(report).iter("failure")]
-        for text in (text for text in texts if "\n  again: " in text):
-            failure, _, again = text.partition("\n  again: ")
-            return Attempt(seconds, failure, bool(again) and _run(*shlex.split(again)[1:]) == 1)
-    return Attempt(seconds)
-
-
-def _run(*arguments: str) -> int | None:
-    process = multiprocessing.get_context("fork").Process(target=main, args=[arguments])
-    process.start()
-    process.join()
-    return process.exitcode
+def _attempt(levels: list[Level], seed: int) -> None:
+    """It ends at the first failure, where the command would go on to the other rows."""
+    started, settings = time.perf_counter(), Settings((("--backend", "vllm"),), seed=seed)
+    worker, made = Worker(settings), None
+    for check in sorted(worker.checks(), key=lambda check: levels.index(check.level)):
+        if (result := worker.run(check)).status == "failed":
+            seconds = time.perf_counter() - started
+            [shown] = with_reproducers([result], settings, Path("failures"))
+            replay = CliRunner().invoke(main, shlex.split(shown.again)[1:])
+            made = Attempt(seconds, text.failure(result), "\nfailed: " in replay.output)
+            break
+    with Path("attempts.jsonl").open("a", encoding="utf-8") as file:
+        print(json.dumps(to_json(made or Attempt(time.perf_counter() - started))), file=file)
 
 
 if __name__ == "__main__":
     load_vllm()
-    made = [_attempt(sys.argv[1].split(","), seed) for seed in sys.argv[2:]]
-    Path("attempts.json").write_text(json.dumps(to_json(made)), "utf-8")
+    for each in map(int, sys.argv[2:]):
+        arguments = sys.argv[1].split(","), each
+        process = multiprocessing.get_context("fork").Process(target=_attempt, args=arguments)
+        process.start()
+        process.join()
+        if process.exitcode:
+            raise SystemExit(1)
