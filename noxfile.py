@@ -29,7 +29,7 @@ VLLM = "0.35.0"
 VLLM_IMPORTS = (
     *("aiohttp", "apache-tvm-ffi", "blake3", "cachetools", "cbor2", "cloudpickle", "llguidance"),
     *("msgspec", "pillow", "prometheus_client", "psutil", "py-cpuinfo", "pybase64", "pyzmq"),
-    *("requests", "uvloop"),
+    *("einops", "requests", "uvloop"),
 )
 OLDER_VLLM_IMPORTS = ("fastapi", "openai", "openai-harmony", "partial-json-parser")
 

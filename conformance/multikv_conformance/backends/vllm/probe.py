@@ -12,6 +12,7 @@ from importlib.util import find_spec
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
+from multikv_conformance.backends.vllm import device
 from multikv_contract import BadInput
 
 # The modules to look in, and the names to find there. After a name stand the members that it
@@ -78,15 +79,19 @@ _HOW = "`./nox -s vllm` installs one; to use your own, put its checkout on PYTHO
 
 
 def load_vllm() -> SimpleNamespace:
-    """Every needed name, and `version`. `plans` says whether it has the plan level."""
+    """Every needed name, and `version`. `plans` says whether it has the plan level.
+
+    `triton_obstacle` is why its Triton code cannot run in this process, or None.
+    """
     spec = find_spec("vllm")
     if spec is None or spec.origin is None:  # any folder called vllm is a namespace package
         raise BadInput(f"vLLM is not installed. {_HOW}", "--backend")
     os.environ.setdefault("VLLM_TARGET_DEVICE", "cpu")
     logging.getLogger("vllm").setLevel(os.environ.setdefault("VLLM_LOGGING_LEVEL", "FATAL").upper())
+    obstacle = device.set_up()
     version = getattr(_module("vllm"), "__version__", "of unknown version")
     plans = not hasattr(_module("vllm.v1.kv_cache_interface"), "SlidingWindowSpec")
-    found, missing = SimpleNamespace(version=version, plans=plans), []
+    found, missing = SimpleNamespace(version=version, plans=plans, triton_obstacle=obstacle), []
     for paths, needs in (*_NEEDED.items(), *(_PLANNING if plans else _OLDER).items()):
         modules = [_module(f"vllm.{path}") for path in paths]
         for name, *parts in map(str.split, needs):
