@@ -26,13 +26,14 @@ from multikv_contract.fields import Dtype
 from multikv_contract.index import Entry, Index, Location, Payload
 from multikv_contract.places import Container, FlatIndex, GroupId, PagedSlot, RecurrentSlot, require
 from multikv_contract.plan import Group, GroupKeep, Layout, Options, Page, Plan, Planner, Policy
-from multikv_contract.store import Pooled, Pooling, Reading, Selection, Store
+from multikv_contract.store import Convolves, Pooled, Pooling, Reading, Selection, Store
 from multikv_contract.topology import (
     Cache,
     Keep,
     KvCache,
     LatentCache,
     PagedCache,
+    RowPart,
     StateCache,
     StateTensor,
     Topology,
@@ -53,6 +54,7 @@ __all__ = [
     "Case",
     "Chunk",
     "Container",
+    "Convolves",
     "Copy",
     "Dtype",
     "DuplicateRequest",
@@ -98,6 +100,7 @@ __all__ = [
     "Resume",
     "Rollback",
     "RollbackTooFar",
+    "RowPart",
     "Selection",
     "Serving",
     "SlotMapping",

@@ -48,6 +48,7 @@ class Step:
         Paged: block * block_tokens + position % block_tokens.
         States: the block that receives the state after this token.
     copies: to be made first, in order.
+    padding: tokens after the last chunk's that have no request and no slot, as in a CUDA graph.
     """
 
     starts: Sequence[int]
@@ -55,6 +56,7 @@ class Step:
     tables: Sequence[Table]
     slots: Sequence[SlotMapping]
     copies: Sequence[Copy]
+    padding: int = 0
 
 
 class Allocator(Protocol):

@@ -23,6 +23,8 @@ __all__ = ["from_json", "read_cases", "read_topology", "to_json"]
 
 T = TypeVar("T")
 _TAGS = ("multikv", "name", "layer", "kind", "op")
+# An engine that does not declare these is never told of them.
+_OPT_IN = ("parts", "scales_last", "head_major", "transposed")
 _UNKNOWN_KEY = ("extra_forbidden", "unexpected_keyword_argument")
 _COLLECTIONS = ("list", "tuple", "dict")
 _KEYS_SOUGHT = 32
@@ -100,11 +102,11 @@ def to_json(value: object, *, defaults: bool = False) -> Any:
         return [to_json(item, defaults=defaults) for item in value]
     if not dataclasses.is_dataclass(value):
         return value
-    fields = {
-        name: to_json(item, defaults=defaults)
-        for name, default in _defaults(cast(type, type(value)))
-        if (item := getattr(value, name)) != (None if defaults else default)
-    }
+    fields = {}
+    for name, default in _defaults(cast(type, type(value))):
+        unwritten = None if defaults and name not in _OPT_IN else default
+        if (item := getattr(value, name)) != unwritten:
+            fields[name] = to_json(item, defaults=defaults)
     if isinstance(value, KvCache) and value.value_dim == value.key_dim and not defaults:
         del fields["value_dim"]
     return fields

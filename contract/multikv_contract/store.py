@@ -8,11 +8,22 @@ does. It is *visible* to the token at position p when that last token is at most
 window, above `p - span`, or, in a chunk, at least `p // span * span`. The cache's own `keep` and
 `span` decide this, never its group's.
 
-In a page, rows stand in order, and in a row the heads, each `row_bytes` apart if that is set.
-Arithmetic is float32. What a store keeps it first rounds to the cache's dtype, as torch does.
+In a page, rows stand in order, and in a row the heads, each `row_bytes` apart if that is set; in a
+`head_major` page it is the other way round. A state's tensors are row-major unless `transposed`.
+Arithmetic is float32, unless the backend declares a precision. What a store keeps it first rounds
+to the cache's dtype, as torch does.
+
+A head's row with `parts` holds each part's numbers in its dtype, followed by that part's scales.
+With `scales_last` it holds only the numbers, and the rest of its `row_bytes`, which begins with the
+scales, stands after all the page's rows, in the same order. A group of numbers x is kept as
+x / scale, where scale is max(|x|, 1e-4) over the dtype's largest number. A `power_of_two` scale is
+that rounded up to one. An `exponent` is the same, kept not as a float32 but as the byte 127 + log2.
 
 An argument may be a strided view, and is not changed. It is float32, except that `rows` may have
 their cache's dtype, the queries of `attend` 16 bits, and the values of `taps` int64.
+
+In a step with `padding`, each argument and result that runs over the step's tokens or new rows ends
+in that many more entries. They may be NaN, select no row, and change no block but block 0.
 """
 
 from collections.abc import Sequence
@@ -73,6 +84,9 @@ class Store(Protocol):
 
     Each operation works on the step last begun, and raises `WrongIndexType` for a wrong kind of
     slot. No result depends on bytes that the request did not write, even if they are NaN.
+
+    In the suite, the reference serves on the same memory each method that a store lacks, and each
+    call that raises `Unsupported` before it has changed anything.
     """
 
     def begin(self, step: Step) -> None:
@@ -146,4 +160,24 @@ class Store(Protocol):
             result = query @ S
 
         After a token with a slot, S is saved in that block; the chunk goes on with S unrounded.
+        """
+
+
+class Convolves(Protocol):
+    """A store that fuses a convolution with its `taps`. A model calls that instead, if it can."""
+
+    def convolve(
+        self,
+        slot: RecurrentSlot,
+        tensor: int,
+        values: "Tensor",
+        weight: "Tensor",
+        bias: "Tensor | None" = None,
+        silu: bool = False,
+    ) -> "Tensor":
+        """A causal depthwise convolution, on a tensor of floats: [tokens, channels].
+
+        weight [channels, history + 1], bias [channels]. The state changes as in `taps`, and
+
+            result = (taps(slot, tensor, values) * weight).sum(-1) + bias, then SiLU if `silu`
         """

@@ -35,12 +35,35 @@ class _Cache(Record):
 
 
 @dataclass(frozen=True, kw_only=True)
+class RowPart(Record):
+    """`dim` consecutive numbers of a head's row, kept in a dtype of their own.
+
+    In fp8, each `scale_group` of them may share a scale. `multikv_contract.store` has the rule.
+    """
+
+    dim: Positive
+    dtype: Dtype
+    scale_group: Positive | None = None
+    scale: Literal["float32", "power_of_two", "exponent"] = "float32"
+
+    def __post_init__(self) -> None:
+        if self.scale_group and not self.dtype.startswith("float8"):
+            raise BadInput(f"goes with a float8 dtype, not {self.dtype}", "scale_group")
+        if self.scale_group and self.dim % self.scale_group:
+            raise BadInput(f"does not divide dim ({self.dim})", "scale_group")
+        if not self.scale_group and self.scale != "float32":
+            raise BadInput("has no meaning without scale_group", "scale")
+
+
+@dataclass(frozen=True, kw_only=True)
 class _PagedCache(_Cache):
     dtype: Dtype
     keep: Keep = "all"
     span: Tokens | None = None
     tokens_per_row: Tokens = 1
     row_bytes: Size | None = None
+    parts: Annotated[tuple[RowPart, ...], at_most(MAX_TENSORS)] = ()
+    scales_last: bool = False
 
     def __post_init__(self) -> None:
         if self.keep in ("window", "chunk") and self.span is None:
@@ -50,24 +73,35 @@ class _PagedCache(_Cache):
         if self.tokens_per_row > self.block_tokens:
             cause = f"is more than block_tokens ({self.block_tokens}), so a page would hold no row"
             raise BadInput(cause, "tokens_per_row")
+        if self.parts and self.row_bytes is None:
+            raise BadInput("is needed with parts", "row_bytes")
+        if self.scales_last and not any(part.scale_group for part in self.parts):
+            raise BadInput("has no meaning without a part that has scales", "scales_last")
+
+    def _check_parts(self, width: int) -> None:
+        if self.parts and (total := sum(part.dim for part in self.parts)) != width:
+            raise BadInput(f"hold {total} numbers, and a head's row has {width}", "parts")
 
 
 @dataclass(frozen=True, kw_only=True)
 class KvCache(_PagedCache):
     """Paged keys and values: a row holds, for each head, a key and then a value.
 
-    Without `value_dim`, a value is as long as a key.
+    Without `value_dim`, a value is as long as a key. A `head_major` page holds all the rows of one
+    head before those of the next.
     """
 
     kind: Literal["kv"] = "kv"
     heads: Positive
     key_dim: Positive
     value_dim: Positive = 0
+    head_major: bool = False
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if not self.value_dim:
             object.__setattr__(self, "value_dim", self.key_dim)
+        self._check_parts(self.key_dim + self.value_dim)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -78,13 +112,22 @@ class LatentCache(_PagedCache):
     dim: Positive
     page_align: Size = 1
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._check_parts(self.dim)
+
 
 @dataclass(frozen=True, kw_only=True)
 class StateTensor(Record):
-    """One tensor of a recurrent state."""
+    """One tensor of a recurrent state. If `transposed`, its last two axes are swapped in memory."""
 
     shape: Annotated[tuple[Positive, ...], at_most(MAX_DIMENSIONS)]
     dtype: Dtype
+    transposed: bool = False
+
+    def __post_init__(self) -> None:
+        if self.transposed and len(self.shape) < 2:
+            raise BadInput("needs a shape of two axes or more", "transposed")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -6,9 +6,10 @@ from typing import Generic, TypeVar
 import torch
 from torch import Tensor
 
-from multikv_contract import Dtype, Group, GroupId, Page, PagedCache, Plan, StateCache
+from multikv_contract import Group, GroupId, KvCache, Page, PagedCache, Plan, StateCache
 from multikv_contract.errors import IncompatiblePages, Unsupported
-from multikv_reference.sizes import DTYPE_BYTES, head_width, heads, row_bytes, tensor_bytes
+from multikv_reference.rows import as_bytes, number_bytes
+from multikv_reference.sizes import heads, row_bytes, tensor_bytes
 
 MOST_PAGES = 2**18
 C = TypeVar("C", PagedCache, StateCache)
@@ -30,29 +31,56 @@ class Pages(Generic[C]):
         return self.memory[start : start + self.page.bytes]
 
 
-def row_view(pages: Pages[PagedCache], block: int, position: int) -> Tensor:
-    """The row that the token at `position` belongs to: [heads, bytes]."""
-    cache = pages.cache
-    size = heads(cache) * row_bytes(cache)
-    start = position % pages.group.block_tokens // cache.tokens_per_row * size
-    padded = pages.block(block)[start : start + size].view(heads(cache), row_bytes(cache))
-    return padded[:, : head_width(cache) * DTYPE_BYTES[cache.dtype]]
-
-
 def tensor_view(pages: Pages[StateCache], block: int, tensor: int) -> Tensor:
     """One tensor of a state: [bytes]."""
     sizes = [tensor_bytes(each) for each in pages.cache.tensors]
     return pages.block(block)[sum(sizes[:tensor]) : sum(sizes[: tensor + 1])]
 
 
-def load(view: Tensor, dtype: Dtype) -> Tensor:
-    """The numbers in these bytes, as one vector."""
-    return view.flatten().clone().view(getattr(torch, dtype))
+def load_tensor(pages: Pages[StateCache], block: int, tensor: int) -> Tensor:
+    """In its declared shape, however it stands in memory."""
+    declared = pages.cache.tensors[tensor]
+    numbers = tensor_view(pages, block, tensor).clone().view(getattr(torch, declared.dtype))
+    if declared.transposed:
+        *outer, rows, columns = declared.shape
+        return numbers.view(*outer, columns, rows).mT
+    return numbers.view(declared.shape)
 
 
-def save(view: Tensor, dtype: Dtype, numbers: Tensor) -> None:
-    rounded = numbers.to(getattr(torch, dtype)).flatten().contiguous()
-    view.copy_(rounded.view(torch.uint8).view(view.shape))
+def save_tensor(pages: Pages[StateCache], block: int, tensor: int, numbers: Tensor) -> None:
+    declared = pages.cache.tensors[tensor]
+    rounded = numbers.to(getattr(torch, declared.dtype)).reshape(declared.shape)
+    in_order = rounded.mT if declared.transposed else rounded
+    tensor_view(pages, block, tensor).copy_(as_bytes(in_order.flatten()))
+
+
+def load_rows(pages: Pages[PagedCache], block: int, places: list[int]) -> Tensor:
+    """The bytes of some rows of one page, each by its place there: [places, heads, row_bytes]."""
+    wanted = torch.tensor(places)
+    return torch.cat([area.index_select(0, wanted) for area in _areas(pages, block)], dim=2)
+
+
+def save_row(pages: Pages[PagedCache], block: int, place: int, data: Tensor) -> None:
+    """data [heads, bytes]. The padding after them is left as it is."""
+    for area in _areas(pages, block):
+        own, data = data[:, : area.shape[2]], data[:, area.shape[2] :]
+        area[place, :, : own.shape[1]] = own
+
+
+def _areas(pages: Pages[PagedCache], block: int) -> list[Tensor]:
+    """A page's rows, and then their scales if those stand last. Each is [rows, heads, bytes]."""
+    cache, rest = pages.cache, pages.block(block)
+    rows, sizes = pages.group.block_tokens // cache.tokens_per_row, [row_bytes(cache)]
+    if cache.scales_last:
+        sizes = [number_bytes(cache), row_bytes(cache) - number_bytes(cache)]
+    areas = []
+    for size in sizes:
+        area, rest = rest[: rows * heads(cache) * size], rest[rows * heads(cache) * size :]
+        if isinstance(cache, KvCache) and cache.head_major:
+            areas.append(area.view(heads(cache), rows, size).transpose(0, 1))
+        else:
+            areas.append(area.view(rows, heads(cache), size))
+    return areas
 
 
 def check_no_overlap(plan: Plan) -> None:

@@ -11,8 +11,17 @@ from multikv_contract import Container, Index, PagedSlot, Plan, RecurrentSlot, S
 from multikv_contract.store import Pooled, Pooling, Reading, Selection
 from multikv_contract.topology import KvCache, PagedCache, StateCache, Topology
 from multikv_reference.arithmetic import attention, best_rows, delta_rule, pooled_row
-from multikv_reference.pages import C, Pages, check_no_overlap, load, row_view, save, tensor_view
-from multikv_reference.sizes import DTYPE_BYTES, head_width, heads, row_bytes
+from multikv_reference.pages import (
+    C,
+    Pages,
+    check_no_overlap,
+    load_rows,
+    load_tensor,
+    save_row,
+    save_tensor,
+)
+from multikv_reference.rows import decode, encode, number_bytes, scale_bytes
+from multikv_reference.sizes import head_width, heads, row_bytes
 from multikv_reference.tables import first_seen
 
 
@@ -35,7 +44,7 @@ class RowStore:
             if isinstance(cache, StateCache):
                 states.append(Pages(cache, entry.group, group, plan.pages[cache.name], memory))
                 continue
-            if row_bytes(cache) < head_width(cache) * DTYPE_BYTES[cache.dtype]:
+            if row_bytes(cache) < number_bytes(cache) + sum(map(scale_bytes, cache.parts)):
                 raise Unsupported(f"the rows of {cache.name!r} are packed in a form of their own")
             if group.block_tokens % cache.tokens_per_row:
                 raise Unsupported(f"a row of {cache.name!r} would straddle two blocks")
@@ -60,14 +69,14 @@ class RowStore:
         pages = self._paged[slot]
         run = pages.cache.tokens_per_row
         last_of_run = [token for token in self._tokens if (token.position + 1) % run == 0]
-        for token, row in zip(last_of_run, rows, strict=True):
+        for token, data in zip(last_of_run, self._encoded(pages.cache, rows), strict=True):
             block, offset = divmod(self._token_slot(pages, token), pages.group.block_tokens)
             if block:
-                save(row_view(pages, block, offset), pages.cache.dtype, row)
+                save_row(pages, block, offset // run, data)
 
     def pool(self, slot: PagedSlot, rows: Tensor, pooling: Pooling) -> Tensor:
         pages, ratio = self._paged[slot], pooling.ratio
-        fresh = iter(rows.to(getattr(torch, pages.cache.dtype)).float())
+        fresh = iter(decode(pages.cache, self._encoded(pages.cache, rows)).flatten(1))
         pooled = []
         for chunk, (start, end) in enumerate(zip(self._step.starts, self._step.ends, strict=True)):
             old, new = start // pages.cache.tokens_per_row, end // pages.cache.tokens_per_row
@@ -93,7 +102,7 @@ class RowStore:
             best = best_rows(seen, queries[token.number], weights[token.number], k)
             rows[token.number, : len(best)] = torch.tensor(best)
             counts[token.number] = len(best)
-        return Selection(rows, counts)
+        return Selection(self._padded(rows), self._padded(counts))
 
     def attend(
         self,
@@ -123,7 +132,7 @@ class RowStore:
             seen = torch.cat(rows).view(-1, heads(first), head_width(first))
             query = queries[token.number].float() * scale
             results.append(attention(query, seen[..., key], seen[..., value], sinks))
-        return torch.stack(results)
+        return self._padded(torch.stack(results))
 
     def taps(self, slot: RecurrentSlot, tensor: int, values: Tensor) -> Tensor:
         pages = self._states[slot]
@@ -137,7 +146,21 @@ class RowStore:
             windows.append(torch.cat([history, values[token.number, :, None]], dim=1))
             history = windows[-1][:, 1:]
             self._save_state(pages, tensor, token, history)
-        return torch.stack(windows)
+        return self._padded(torch.stack(windows))
+
+    def convolve(
+        self,
+        slot: RecurrentSlot,
+        tensor: int,
+        values: Tensor,
+        weight: Tensor,
+        bias: Tensor | None = None,
+        silu: bool = False,
+    ) -> Tensor:
+        result = (self.taps(slot, tensor, values) * weight).sum(dim=-1)
+        if bias is not None:
+            result = result + bias
+        return result * result.sigmoid() if silu else result
 
     def delta(
         self,
@@ -161,6 +184,14 @@ class RowStore:
             self._save_state(pages, tensor, token, state)
         return results
 
+    def _encoded(self, cache: PagedCache, rows: Tensor) -> Tensor:
+        """The step's new rows, without its padding: [rows, heads, bytes]."""
+        real = rows[: len(rows) - self._step.padding]
+        return encode(cache, real.reshape(len(real), heads(cache), head_width(cache)))
+
+    def _padded(self, results: Tensor) -> Tensor:
+        return torch.cat([results, results.new_zeros(self._step.padding, *results.shape[1:])])
+
     def _visible_keys(self, keys: PagedSlot | Pooled, token: Token) -> dict[int, Tensor]:
         if isinstance(keys, Pooled):
             run = keys.tokens_per_row
@@ -182,35 +213,31 @@ class RowStore:
         """Row `row` of the chunk's request, through its block table: [width]."""
         position = row * pages.cache.tokens_per_row
         column = 0 if pages.group.keep == "ring" else position // pages.group.block_tokens
-        view = row_view(pages, self._block(pages, chunk, column), position)
-        return load(view, pages.cache.dtype).float()
+        place = position % pages.group.block_tokens // pages.cache.tokens_per_row
+        data = load_rows(pages, self._block(pages, chunk, column), [place])
+        return decode(pages.cache, data).flatten()
 
     def _rows(self, pages: Pages[PagedCache], chunk: int, rows: list[int]) -> Tensor:
         """The same for many rows, not of a ring, a page at a time: [rows, width]."""
         cache = pages.cache
-        in_page, width = pages.group.block_tokens // cache.tokens_per_row, head_width(cache)
+        in_page = pages.group.block_tokens // cache.tokens_per_row
         found = [torch.zeros(0, heads(cache), row_bytes(cache), dtype=torch.uint8)]
         for column, own in groupby(rows, lambda row: row // in_page):
             block = self._block(pages, chunk, column)
-            page = pages.block(block)[: in_page * heads(cache) * row_bytes(cache)]
-            places = torch.tensor([row % in_page for row in own])
-            found.append(page.view(in_page, heads(cache), -1).index_select(0, places))
-        unpadded = torch.cat(found)[..., : width * DTYPE_BYTES[cache.dtype]]
-        return load(unpadded, cache.dtype).float().view(len(rows), heads(cache) * width)
+            found.append(load_rows(pages, block, [row % in_page for row in own]))
+        return decode(cache, torch.cat(found)).flatten(1)
 
     def _state(self, pages: Pages[StateCache], tensor: int, token: Token) -> Tensor:
         """The state before a chunk's first token. A new request's block holds old bytes."""
-        declared = pages.cache.tensors[tensor]
         if token.position == 0:
-            return torch.zeros(declared.shape)
-        view = tensor_view(pages, self._block(pages, token.chunk, 0), tensor)
-        return load(view, declared.dtype).view(declared.shape)
+            return torch.zeros(pages.cache.tensors[tensor].shape)
+        return load_tensor(pages, self._block(pages, token.chunk, 0), tensor)
 
     def _save_state(
         self, pages: Pages[StateCache], tensor: int, token: Token, state: Tensor
     ) -> None:
         if block := self._token_slot(pages, token):
-            save(tensor_view(pages, block, tensor), pages.cache.tensors[tensor].dtype, state)
+            save_tensor(pages, block, tensor, state)
 
 
 def _row_form(cache: PagedCache) -> tuple[int, int, int]:

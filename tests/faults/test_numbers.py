@@ -14,7 +14,8 @@ from multikv_conformance.verdict.finding import Mismatch
 from multikv_contract import Selection
 from multikv_reference import ReferenceBackend, store
 from multikv_reference.arithmetic import attention, best_rows, delta_rule, pooled_row, row_score
-from multikv_reference.pages import save
+from multikv_reference.pages import save_tensor
+from multikv_reference.rows import encode
 from multikv_reference.store import RowStore, visible_rows
 
 SPLIT = 1024
@@ -87,10 +88,14 @@ def with_a_masked_run(rows, pooling):
 
 
 def saving(dtype, change):
-    def spoilt(view, own, numbers):
-        save(view, own, change(numbers.float()) if own == dtype else numbers)
+    def row(cache, numbers):
+        return encode(cache, change(numbers.float()) if cache.dtype == dtype else numbers)
 
-    return computing(save=spoilt)
+    def state(pages, block, tensor, numbers):
+        is_spoilt = pages.cache.tensors[tensor].dtype == dtype
+        save_tensor(pages, block, tensor, change(numbers.float()) if is_spoilt else numbers)
+
+    return computing(encode=row, save_tensor=state)
 
 
 def scoring(change):

@@ -19,7 +19,7 @@ from multikv_contract import (
     StateCache,
     Topology,
 )
-from multikv_reference.pages import C, Pages, load, tensor_view
+from multikv_reference.pages import C, Pages, load_tensor
 from multikv_reference.sizes import content_bytes
 from multikv_reference.store import RowStore, Token
 
@@ -107,9 +107,7 @@ class ShortPromptAsDecode(_Store):
     def _state(self, pages: Pages[StateCache], tensor: int, token: Token) -> Tensor:
         if self._chunk_tokens(token) > 1:
             return super()._state(pages, tensor, token)
-        declared = pages.cache.tensors[tensor]
-        view = tensor_view(pages, self._block(pages, token.chunk, 0), tensor)
-        return load(view, declared.dtype).view(declared.shape)
+        return load_tensor(pages, self._block(pages, token.chunk, 0), tensor)
 
 
 class ContinuationAsPrefill(_Store):

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -10,6 +10,7 @@ from torch.nn.functional import silu
 
 from multikv_contract import (
     Chunk,
+    Convolves,
     Index,
     PagedSlot,
     Pooled,
@@ -57,8 +58,13 @@ class Caches:
 
     def convolve(self, name: str, tensor: int, conv: Module, values: Tensor) -> Tensor:
         """A causal depthwise convolution and SiLU, whose history is a tensor of a state."""
-        windows = self.store.taps(self.state(name), tensor, values)
-        return silu((windows[..., :: conv.dilation[0]] * conv.weight[:, 0]).sum(dim=-1))
+        (channels, _, taps), [dilation] = conv.weight.shape, conv.dilation
+        weight = conv.weight.new_zeros(channels, (taps - 1) * dilation + 1)
+        weight[:, ::dilation] = conv.weight[:, 0]
+        if hasattr(self.store, "convolve"):
+            fused = cast(Convolves, self.store)
+            return fused.convolve(self.state(name), tensor, values, weight, None, True)
+        return silu((self.store.taps(self.state(name), tensor, values) * weight).sum(dim=-1))
 
     def indexer_keys(
         self,
