@@ -44,6 +44,7 @@ def remarks(run: Run, standing: Standing) -> list[str]:
         lines.append(f"seen: {', '.join(seen)}")
     if worst := [f"{measure} {percent(each[0][0])}" for measure, each in ratios(notes).items()]:
         lines.append(f"against the reference, at worst: {', '.join(worst)}")
+    lines += [line for s in run.scopes if s.backend == standing.backend for line in s.remarks]
     if standing.lacks:
         lines.append(f"lacks: {'; '.join(standing.lacks)}")
     fixed = [r.case for r in run.results if (r.backend, r.status) == (standing.backend, "fixed")]

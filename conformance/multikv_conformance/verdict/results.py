@@ -73,6 +73,7 @@ class Scope:
     due: behaviours that apply to it. declared: those that it says it has.
     lacks: what it declares that it does not have.
     optional: it gets only a share of the checks, which may be none.
+    remarks: what its report says besides, which does not change the verdict.
     """
 
     backend: str
@@ -84,6 +85,7 @@ class Scope:
     doubts: tuple[str, ...] = ()
     gaps: tuple[str, ...] = ()
     optional: bool = False
+    remarks: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
