@@ -1,6 +1,9 @@
 """Real vLLM as a backend: its planner and its scheduler, on a CPU. See docs/vllm.md."""
 
 from functools import partial
+from importlib import import_module
+from inspect import getfile
+from pathlib import Path
 from typing import get_args
 
 from multikv_conformance.backends.vllm import known
@@ -25,6 +28,7 @@ class VllmBackend:
     def __init__(self) -> None:
         self._vllm = load_vllm()
         self.name = f"vllm {self._vllm.version}"
+        self.source = Path(getfile(import_module("vllm"))).parent
         self.settings = settings_of(self._vllm)
         scores = hasattr(self._vllm.Request, "get_prefix_cache_hit_limit")
         self.abilities = tuple(each for each in get_args(Ability) if scores or each != "max_hit")
