@@ -1,13 +1,17 @@
 """The interpreter's checker and corrections, on kernels that are wrong on purpose."""
 
+from pathlib import Path
+
 import pytest
 import torch
 
 from multikv_contract import Page
 
-tl = pytest.importorskip("triton.language")
+triton = pytest.importorskip("triton")
+tl = triton.language
 
 from multikv_optimized.kernels.gpu.checker import Checker, KernelFault  # noqa: E402
+from multikv_optimized.kernels.gpu.interpreter import corrected  # noqa: E402
 from multikv_optimized.kernels.gpu.runtime import KERNELS, kernel  # noqa: E402
 from multikv_optimized.kernels.layers import LAYERS  # noqa: E402
 
@@ -79,3 +83,130 @@ def test_the_miniature_layers_pass_it_and_launch_every_kernel(interpreter):
         for layer in LAYERS[:3]:
             layer.rehearse(interpreter)
     assert set(checker.moved) == {one.name for one in KERNELS} - {"move", "square"}
+
+
+exp = tl.exp
+
+
+@triton.jit
+def copy(out, given, start, apart, stride):
+    lane = tl.arange(0, 4) + tl.program_id(0) * apart
+    tl.store(out + lane, tl.load(given + start * stride + lane))  # the line of copy
+
+
+def line_of(comment):
+    lines = Path(__file__).read_text().splitlines()
+    return 1 + next(n for n, line in enumerate(lines) if line.endswith(f"# {comment}"))
+
+
+@pytest.mark.parametrize(
+    ("start", "apart", "stride", "fault"),
+    [
+        (1, 4, 1, "reads out of bounds, 4 bytes past given"),
+        (
+            2**15,
+            4,
+            2**16,
+            "reads .* before given, after a 32-bit multiply overflows",
+        ),
+        (0, 3, 1, r"races on out: it writes what program \(0, 0, 0\) writes"),
+    ],
+)
+def test_anyones_fault_names_the_kernel_the_argument_and_the_line(start, apart, stride, fault):
+    where = f"copy, program .*, test_kernel_checker.py:{line_of('the line of copy')}: "
+    with Checker().watching(), pytest.raises(KernelFault, match=where + fault):
+        copy[(2,)](torch.zeros(8), torch.zeros(8), start, apart, stride)
+
+
+def test_a_race_between_views_of_other_widths_is_found():
+    memory = torch.zeros(64, dtype=torch.uint8)
+    with Checker().watching(), pytest.raises(KernelFault, match="races on given: it reads"):
+        copy[(2,)](memory[21:], memory.view(torch.int32), 0, 4, 1)
+
+
+@triton.jit
+def scatter(out, places, values):
+    lane = tl.arange(0, 4)
+    tl.store(out + tl.load(places + lane), tl.load(values + lane))
+
+
+def test_lanes_may_store_to_one_address_only_if_they_agree():
+    out, places = torch.zeros(2), torch.tensor([0, 1, 1, 0])
+    with Checker().watching():
+        scatter[(1,)](out, places, torch.tensor([5.0, 6, 6, 5]))
+        assert out.tolist() == [5, 6]
+        with pytest.raises(KernelFault, match="two of its lanes"):
+            scatter[(1,)](out, places, torch.tensor([5.0, 6, 7, 5]))
+
+
+@triton.heuristics({"TWICE": lambda arguments: arguments["out"].numel() > 1})
+@triton.autotune([triton.Config({"LANES": 4}), triton.Config({"LANES": 8})], key=[])
+@triton.jit
+def idioms(out, addresses, count, far: tl.int64, stride, TWICE: tl.constexpr, LANES: tl.constexpr):
+    lane = tl.program_id(0) * LANES + tl.arange(0, LANES)
+    given = tl.load(addresses).to(tl.pointer_type(tl.float32))
+    for row in range(2):
+        back = (far * 2**20 + row.to(tl.int64)) % 2**40  # 2^20 × 2^20 wraps in 32 bits
+        numbers = exp(tl.load(given + lane)) * (2 if TWICE else 1) + (far * 2**20 > 0)
+        tl.store(out + lane * stride + back, numbers)
+    tl.atomic_add(count, 1)
+
+
+def test_the_idioms_of_real_kernels_raise_no_alarm():
+    given, out, count = torch.randn(8), torch.zeros(8, 5), torch.zeros(1, dtype=torch.int32)
+    grid = lambda arguments: (len(arguments["out"]) // arguments["LANES"],)  # noqa: E731
+    with Checker().watching(), Checker().watching() as inner:
+        idioms[grid](out[:, 1:3], torch.tensor([given.data_ptr()]), count, 2**20, 5)
+    torch.testing.assert_close(out[:, 1:3], (2 * given.exp() + 1)[:, None].expand(8, 2))
+    assert count == 2
+    assert inner.moved["idioms"] > 0
+
+
+@triton.jit
+def narrow(out, total, given):
+    numbers = tl.load(given + tl.arange(0, 256))
+    if numbers.dtype == tl.bfloat16:
+        tl.store(total, tl.sum(numbers))
+        numbers = -numbers * numbers + 1.5
+    tl.store(out + tl.arange(0, 256), numbers)
+
+
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e5m2])
+def test_fp8_rounds_saturates_and_keeps_nan(dtype):
+    most, every = torch.finfo(dtype).max, torch.arange(256, dtype=torch.uint8).view(dtype)
+    given = torch.randn(256) * torch.logspace(-6, 6, 256)
+    rounded, widened = torch.empty(256, dtype=dtype), torch.empty(256)
+    with corrected():
+        narrow[(1,)](rounded, None, given)
+        narrow[(1,)](widened, None, every)
+    assert rounded.float().equal(given.clamp(-most, most).to(dtype).float())
+    torch.testing.assert_close(widened, every.float(), equal_nan=True, rtol=0, atol=0)
+
+
+def test_bfloat16_arithmetic_is_torchs():
+    given, out, total = torch.randn(256).bfloat16(), torch.empty(256), torch.empty(1)
+    with corrected():
+        narrow[(1,)](out, total, given)
+    assert out.equal((-given * given + 1.5).float())
+    assert total == given.sum()
+
+
+def test_triton_is_patched_only_inside_the_block():
+    from triton.runtime import autotuner, interpreter
+
+    owners = [tl, tl.core, tl.math, tl.tensor, tl.dtype, interpreter, autotuner.Autotuner]
+    owners += [interpreter.GridExecutor, interpreter.InterpreterBuilder, interpreter.ReduceOps]
+
+    def attributes():
+        builder = vars(interpreter.interpreter_builder).copy()
+        del builder["grid_idx"], builder["grid_dim"]
+        return [builder, exp, range, *(dict(vars(owner)) for owner in owners)]
+
+    run_move()
+    before = attributes()
+    test_the_idioms_of_real_kernels_raise_no_alarm()
+    with pytest.raises(KernelFault):
+        run_move(target=30)
+    assert attributes() == before
+    with pytest.raises(ValueError, match="forget to add @triton"):
+        tl.arange(0, 4)

@@ -1,51 +1,50 @@
-"""Watches every load and store of a kernel in Triton's interpreter.
+"""Watches every load and store of any kernel in Triton's interpreter.
 
 It finds what a comparison of results can miss: an access that is out of bounds or in a neighbour's
 page, a race between programs, and a 32-bit overflow. It also counts the bytes moved.
 """
 
+import os
+import sys
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import Any
+from copy import copy
+from typing import Any, NamedTuple
 
 import numpy as np
+import triton
 from torch import Tensor
 from triton.runtime import interpreter
 
 from multikv_contract import Page
 from multikv_optimized.kernels.batch import Array
-from multikv_optimized.kernels.gpu.runtime import Launch, intercepted
+from multikv_optimized.kernels.gpu.interpreter import Change, changed, corrected, watchers
+from multikv_optimized.kernels.gpu.races import Access, race
 
 Blocks = Iterable[tuple[Page, Iterable[int]]]
-_SEVERAL = -1
-_MOST_DENSE = 2**26
+_builder = interpreter.interpreter_builder
+_NOT_KERNELS = (os.path.dirname(triton.__file__) + os.sep, __file__)
+_checkers: list["Checker"] = []
 
 
 class KernelFault(Exception):
-    """Raised before the faulty access is made."""
+    """A stray access is stopped before it is made. A race is raised when its launch ends."""
+
+    def __init__(self, message: str, kernel: str = "", argument: str = "") -> None:
+        super().__init__(message)
+        self.kernel, self.argument = kernel, argument
 
 
-class _Sparse(dict[int, int]):
-    """Stands in for an array of zeros, where a tensor is too large to have one beside it."""
-
-    def __getitem__(self, places: Any) -> Any:
-        return np.array([self.get(place, 0) for place in places.tolist()])
-
-    def __setitem__(self, places: Any, programs: Any) -> None:
-        self.update(zip(places.tolist(), np.broadcast_to(programs, places.shape), strict=True))
-
-
-@dataclass
-class _Argument:
-    """A tensor of a launch. For each number of one that is written: which program touched it."""
+class _Origin(NamedTuple):
+    """The argument that a pointer came from, and the bytes that it may reach."""
 
     name: str
     start: int
     end: int
-    writers: Array | _Sparse | None
-    readers: Array | _Sparse | None
+
+
+_UNKNOWN = _Origin("an address", 1, 2**63)
 
 
 class Checker:
@@ -55,6 +54,7 @@ class Checker:
         self.moved: Counter[str] = Counter()
         self._pool = pool
         self._allowed: dict[bool, list[tuple[int, int]]] | None = None
+        self._writes: Collection[str] | None = None
 
     def allow(self, *, read: Blocks = (), write: Blocks = ()) -> None:
         """From now on, these are the only pages of the pool that a kernel may touch."""
@@ -69,27 +69,26 @@ class Checker:
 
     @contextmanager
     def watching(self) -> Iterator["Checker"]:
-        with intercepted(self.run):
-            yield self
-
-    def run(self, launch: Launch) -> None:
-        self._kernel = launch.kernel.name
-        self._arguments = [
-            _argument(name, value, name in launch.kernel.writes)
-            for name, value in launch.arguments.items()
-            if isinstance(value, Tensor)
-        ]
-        builder = interpreter.interpreter_builder
-        hooks = {
-            "create_masked_load": self._access(builder.create_masked_load, storing=False),
-            "create_masked_store": self._access(builder.create_masked_store, storing=True),
-            "create_add": self._arithmetic(builder.create_add, np.add),
-            "create_sub": self._arithmetic(builder.create_sub, np.subtract),
-            "create_mul": self._arithmetic(builder.create_mul, np.multiply),
-        }
-        vars(builder).update(hooks)
+        """Checks, and corrects, every launch in the block. Of nested checkers the last watches."""
+        _checkers.append(self)
+        watchers.append(self._launch)
         try:
-            launch.run()
+            with corrected():
+                yield self
+        finally:
+            watchers.pop()
+            _checkers.pop()
+
+    @contextmanager
+    def _launch(self, kernel: str, given: dict[str, Any], seen: dict[str, Any]) -> Iterator[None]:
+        self._kernel, self._overflow, self._has_atomics = kernel, "", False
+        self._accesses: list[Access] = []
+        for name, value in given.items():
+            self._mark(name, value, seen[name])
+        try:
+            with changed(self._hooks()):
+                yield
+            found = None if self._has_atomics else race(self._accesses)
         except Exception as error:
             cause: BaseException | None = error
             while cause is not None and not isinstance(cause, KernelFault):
@@ -98,74 +97,157 @@ class Checker:
                 raise
             raise cause from None
         finally:
-            for name in hooks:
-                delattr(builder, name)
+            self._accesses = []
+        if found:
+            store, other = found
+            verb = "writes" if other.storing else "reads"
+            raise KernelFault(
+                f"{kernel}, program {other.program}, {other.line}: races on {other.argument}:"
+                f" it {verb} what program {store.program} writes at {store.line}",
+                kernel,
+                other.argument,
+            )
 
-    def _fault(self, what: str) -> KernelFault:
-        program = interpreter.interpreter_builder.grid_idx
-        return KernelFault(f"{self._kernel}, program {program}: {what}")
+    def _mark(self, name: str, value: Any, pointer: Any) -> None:
+        """A pointer's type object survives arithmetic and reshaping, so it carries the origin."""
+        if isinstance(value, tuple):
+            for nth, one in enumerate(value):
+                self._mark(f"{name}[{nth}]", one, pointer[nth])
+        elif isinstance(value, Tensor) and hasattr(pointer, "handle"):
+            if self._writes is None:  # a view may be no more than a kernel's way into its storage
+                start, size = value.untyped_storage().data_ptr(), value.untyped_storage().nbytes()
+            else:
+                start, size = value.data_ptr(), value.nbytes
+            _set_origin(pointer.handle, _Origin(name, start, start + size))
+
+    def _hooks(self) -> list[Change]:
+        hooks = {
+            "create_masked_load": self._load,
+            "create_masked_store": self._store,
+            "create_atomic_rmw": self._atomic_update,
+            "create_atomic_cas": self._atomic_swap,
+            "create_bitcast": _bitcast,
+            "create_select": _select,
+            "create_add": self._arithmetic(_builder.create_add, np.add),
+            "create_sub": self._arithmetic(_builder.create_sub, np.subtract),
+            "create_mul": self._arithmetic(_builder.create_mul, np.multiply),
+        }
+        return [(_builder, name, hook) for name, hook in hooks.items()]
+
+    def _fault(self, what: str, argument: str = "") -> KernelFault:
+        where = f"{self._kernel}, program {_builder.grid_idx}, {_line()}"
+        return KernelFault(f"{where}: {what}", self._kernel, argument)
 
     def _arithmetic(self, original: Callable[..., Any], exact: np.ufunc) -> Callable[..., Any]:
         def checked(left: Any, right: Any) -> Any:
             result = original(left, right)
-            if result.data.dtype == np.int32 and not np.array_equal(
-                exact(left.data, right.data, dtype=np.int64), result.data
+            if result.data.dtype == np.int32 and (
+                np.count_nonzero(exact(left.data, right.data, dtype=np.int64) != result.data)
             ):
-                raise self._fault(f"a 32-bit {exact.__name__} overflows")
+                what = f"a 32-bit {exact.__name__} overflows"
+                if self._writes is not None:
+                    raise self._fault(what)
+                # A hash, or a lane that is then masked, may overflow on purpose.
+                self._overflow = f", after {what} at {_line()}"
             return result
 
         return checked
 
-    def _access(self, original: Callable[..., Any], *, storing: bool) -> Callable[..., Any]:
-        def checked(pointers: Any, *others: Any) -> Any:
-            lanes = pointers.data[others[1 if storing else 0].data].astype(np.int64)
-            if len(lanes):
-                self._check(lanes, pointers.get_element_ty().primitive_bitwidth // 8, storing)
-            return original(pointers, *others)
+    def _load(self, pointers: Any, mask: Any, *others: Any, **named: Any) -> Any:
+        self._check(pointers, mask.data, storing=False)
+        return type(_builder).create_masked_load(_builder, pointers, mask, *others, **named)
 
-        return checked
+    def _store(self, pointers: Any, values: Any, mask: Any, *others: Any) -> Any:
+        if self._check(pointers, mask.data, storing=True) and (
+            self._writes is not None or _lanes_disagree(pointers.data, values.data, mask.data)
+        ):
+            name = _origin(pointers).name
+            raise self._fault(f"races on {name}: two of its lanes write one number", name)
+        return type(_builder).create_masked_store(_builder, pointers, values, mask, *others)
 
-    def _check(self, lanes: Array, size: int, storing: bool) -> None:
-        addresses = np.sort(lanes)
-        addresses = addresses[np.diff(addresses, prepend=-1) != 0]
+    def _atomic_update(self, kind: Any, pointers: Any, values: Any, mask: Any, *others: Any) -> Any:
+        self._has_atomics = True
+        self._check(pointers, mask.data, storing=True)
+        return type(_builder).create_atomic_rmw(_builder, kind, pointers, values, mask, *others)
+
+    def _atomic_swap(self, pointers: Any, *others: Any) -> Any:
+        self._has_atomics = True
+        self._check(pointers, np.ones(pointers.data.shape, bool), storing=True)
+        return type(_builder).create_atomic_cas(_builder, pointers, *others)
+
+    def _check(self, pointers: Any, mask: Array, *, storing: bool) -> bool:
+        """Whether two lanes have one address."""
+        lanes = pointers.data[mask.astype(bool, copy=False)].view(np.int64)
+        if not len(lanes):
+            return False
+        lanes.sort()
+        addresses = lanes if len(lanes) == 1 else lanes[np.append(True, lanes[1:] != lanes[:-1])]
+        size = max(1, pointers.get_element_ty().primitive_bitwidth // 8)
         self.moved[self._kernel] += len(addresses) * size
-        verb = "writes" if storing else "reads"
+        verb, (name, start, end) = "writes" if storing else "reads", _origin(pointers)
         low, high = int(addresses[0]), int(addresses[-1]) + size
-        owners = [one for one in self._arguments if one.start <= low and high <= one.end]
-        if not owners:
-            raise self._fault(f"{verb} out of bounds")
-        owner = max(owners, key=lambda one: one.writers is not None)
+        if low < start or high > end:
+            side = f"{start - low:,} bytes before" if low < start else f"{high - end:,} bytes past"
+            raise self._fault(f"{verb} out of bounds, {side} {name}{self._overflow}", name)
         if self._pool is not None and self._allowed is not None:
             offsets = addresses - self._pool.data_ptr()
             if 0 <= offsets[0] < len(self._pool) and not _within(
                 offsets, size, self._allowed[storing]
             ):
-                raise self._fault(f"{verb} a neighbour's page")
-        if owner.writers is None or owner.readers is None:
-            if storing:
-                raise self._fault(f"writes {owner.name}, which is an input")
-            return
-
-        builder = interpreter.interpreter_builder
-        program = 1 + int(np.ravel_multi_index(builder.grid_idx, builder.grid_dim))
-        places = (addresses - owner.start) // size
-        writers, readers = owner.writers[places], owner.readers[places]
-        other_reader = (readers != 0) & (readers != program)
-        raced = ((writers != 0) & (writers != program)).any()
-        if raced or (storing and (other_reader.any() or len(addresses) < len(lanes))):
-            raise self._fault(f"races on {owner.name}")
-        if storing:
-            owner.writers[places] = program
-        else:
-            owner.readers[places] = np.where(other_reader, _SEVERAL, program)
+                raise self._fault(f"{verb} a neighbour's page, through {name}", name)
+        if storing and self._writes is not None and name not in self._writes:
+            raise self._fault(f"writes {name}, which is an input", name)
+        self._accesses.append(Access(addresses, size, _builder.grid_idx, storing, name, _line()))
+        return len(addresses) < len(lanes)
 
 
-def _argument(name: str, tensor: Tensor, written: bool) -> _Argument:
-    def marks() -> Array | _Sparse:
-        return np.zeros(tensor.numel(), np.int32) if tensor.numel() <= _MOST_DENSE else _Sparse()
+@contextmanager
+def strictly(writes: Collection[str]) -> Iterator[None]:
+    """Checks launches that store through these arguments alone, and have no excuse.
 
-    writers, readers = (marks(), marks()) if written else (None, None)
-    return _Argument(name, tensor.data_ptr(), tensor.data_ptr() + tensor.nbytes, writers, readers)
+    A pointer stays inside its tensor, no two lanes store to one address, and nothing overflows.
+    """
+    checker = _checkers[-1] if _checkers else Checker()
+    with checker.watching(), changed([(checker, "_writes", writes)]):
+        yield
+
+
+def _origin(pointers: Any) -> _Origin:
+    return getattr(pointers.dtype.scalar, "origin", _UNKNOWN)
+
+
+def _set_origin(pointers: Any, origin: _Origin) -> None:
+    pointers.dtype = copy(pointers.dtype.scalar)
+    pointers.dtype.origin = origin
+
+
+def _bitcast(source: Any, target: Any) -> Any:
+    result = type(_builder).create_bitcast(_builder, source, target)
+    if result.dtype.is_ptr():
+        _set_origin(result, _origin(source))
+    return result
+
+
+def _select(condition: Any, left: Any, right: Any) -> Any:
+    result = type(_builder).create_select(_builder, condition, left, right)
+    if result.dtype.is_ptr() and _origin(left) != _origin(right):
+        _set_origin(result, _UNKNOWN)
+    return result
+
+
+def _lanes_disagree(pointers: Array, values: Array, mask: Array) -> bool:
+    lanes, bits = pointers[mask], values[mask].view(f"u{values.itemsize}")
+    order = np.argsort(lanes)
+    lanes, bits = lanes[order], bits[order]
+    return bool(((lanes[1:] == lanes[:-1]) & (bits[1:] != bits[:-1])).any())
+
+
+def _line() -> str:
+    """Where the kernel is."""
+    frame = sys._getframe(1)
+    while frame.f_back and frame.f_code.co_filename.startswith(_NOT_KERNELS):
+        frame = frame.f_back
+    return f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"
 
 
 def _within(offsets: Array, size: int, pages: list[tuple[int, int]]) -> bool:

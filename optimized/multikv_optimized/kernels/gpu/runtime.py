@@ -17,27 +17,21 @@ class Launch(NamedTuple):
 
     def run(self) -> None:
         if INTERPRETED:
-            from multikv_optimized.kernels.gpu.interpreter import corrected
+            from multikv_optimized.kernels.gpu.checker import strictly
 
-            with corrected():
+            # An access out of bounds may give right results in the interpreter, and stop a GPU.
+            with strictly(self.kernel.writes):
                 self.kernel.function[self.grid](**self.arguments)
         else:
             self.kernel.function[self.grid](**self.arguments)
 
 
-def _checked(launch: Launch) -> None:
-    from multikv_optimized.kernels.gpu.checker import Checker
-
-    Checker().run(launch)
-
-
-# An access out of bounds may give right results in the interpreter, and stop a GPU.
-_handlers: list[Callable[[Launch], None]] = [_checked if INTERPRETED else Launch.run]
+_handlers: list[Callable[[Launch], None]] = [Launch.run]
 
 
 @contextmanager
 def intercepted(handler: Callable[[Launch], None]) -> Iterator[None]:
-    """Hands every launch to `handler`, which may run it, check it or only note it."""
+    """Hands every launch to `handler`, which may run it or only note it."""
     _handlers.append(handler)
     try:
         yield
