@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from functools import cache
 from importlib import import_module
-from importlib.util import find_spec
+from importlib.util import find_spec, module_from_spec
 from typing import Any
 from unittest import mock
 
@@ -18,6 +18,8 @@ from multikv_optimized.paths import NO_TRITON, ask_for_interpreter
 
 CAPABILITY = (9, 0)
 _NETWORK = ("socket.connect", "socket.getaddrinfo", "socket.gethostbyname", "socket.sendto")
+# Importing one of these packages would import its whole model. Their kernels need none of it.
+_MODELS = ("vllm.models.deepseek_v4", "vllm.models.glm5next")
 _importing: list[str] = []
 
 
@@ -51,6 +53,7 @@ def find(path: str) -> Any:
     module, _, name = path.partition(":")
     _importing.append(module)
     try:
+        _leave_model_out(module)
         found = import_module(module)
     except ImportError as error:
         raise Unsupported(f"{module} cannot be imported: {error}") from None
@@ -72,6 +75,13 @@ def running() -> Iterator[None]:
         corrected(),
     ):
         yield
+
+
+def _leave_model_out(module: str) -> None:
+    for package in _MODELS:
+        is_due = module.startswith(f"{package}.") and package not in sys.modules
+        if is_due and (spec := find_spec(package)):
+            sys.modules[package] = module_from_spec(spec)
 
 
 def _capability(*_: object) -> tuple[int, int]:
