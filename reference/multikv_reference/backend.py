@@ -15,6 +15,11 @@ class ReferenceBackend:
 
     name = "reference"
     device = "cpu"
+    features = ("padding", "parts")
+    page_layouts = (
+        *("token_major", "head_major", "key_major", "value_major"),
+        *("channel_major", "history_major"),
+    )
 
     def plan(self, topology: Topology, options: Options) -> Plan:
         return plan(topology, options)

@@ -1,10 +1,12 @@
 """A candidate: the backend under judgement, and what it claims to do."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, cast, get_args
 
 from multikv_conformance.declared import LIMITS, OPTIONAL_COUNTS, OWN_CHOICES, within
 from multikv_conformance.measures import Offer
+from multikv_conformance.traits import PLAIN, TRAIT_WORDS, Traits
 from multikv_conformance.verdict.finding import Finding, Inapplicable
 from multikv_contract import (
     LEVELS,
@@ -43,6 +45,7 @@ WORDS: dict[str, tuple[str, ...]] = {
     "layouts": get_args(Layout),
     "limits": tuple(LIMITS),
     "abilities": get_args(Ability),
+    **TRAIT_WORDS,
 }
 _UNDECLARED = {
     "policies": ("published", "vllm", "optimal"),
@@ -73,6 +76,10 @@ class Completed:
         self.levels: tuple[Level, ...] = tuple(getattr(part, "levels", has))
         limits = getattr(part, "limits", ())
         self.limits = tuple(map(str, limits)) if isinstance(limits, tuple | list | set) else ()
+
+    @cached_property
+    def traits(self) -> Traits:
+        return Traits.of(self.part) if "store" in self.levels else PLAIN
 
     @property
     def name(self) -> str:
@@ -201,6 +208,9 @@ class Candidate:
         """Whether its process has ended, so that every further check is a skip."""
         return bool(getattr(self.backend.part, "stopped", False))
 
+    def is_slow(self, level: Level) -> bool:
+        return self.slow or (self.backend.traits.interpreted and level in ("store", "forward"))
+
     def takes(self, case: Case) -> bool:
         try:
             self.require(case.topology, case.options)
@@ -228,6 +238,8 @@ class Candidate:
             self.backend.part.close()
 
     def _words(self, what: str) -> tuple[str, ...]:
+        if what in TRAIT_WORDS:
+            return self.backend.traits.words(what)
         if what in ("levels", "limits"):
             return tuple(getattr(self.backend, what))
         return tuple(getattr(self.backend.part, what, _UNDECLARED[what]))

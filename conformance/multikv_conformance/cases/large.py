@@ -6,7 +6,7 @@ last tile partly filled; some are whole vectors, to reach the fast paths.
 
 from multikv_conformance.cases.scenarios import Scenario
 from multikv_conformance.cases.script import Script, text
-from multikv_conformance.cases.topologies import AWKWARD, kv, latent, published
+from multikv_conformance.cases.topologies import AWKWARD, SCALED, kv, latent, published
 from multikv_contract import (
     Admit,
     Batch,
@@ -228,6 +228,7 @@ LARGE = {
 # Each topology and the scenario on which its operations get random numbers.
 ARITHMETIC = (
     (AWKWARD, "short"),
+    (SCALED, "short"),
     (BROAD, "short"),
     (WIDE, "long-chunks"),
     (LONG, "long-context"),

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from multikv_contract import Cache, KvCache, LatentCache, StateCache, StateTensor, Topology
+from multikv_contract import Cache, KvCache, LatentCache, RowPart, StateCache, StateTensor, Topology
 
 MAX_LEN = 48  # of the named cases
 
@@ -77,4 +77,44 @@ FAR_APART = published(
     [latent("attn", 0, dim=8, dtype="float32", block_tokens=8, stride_align=2**30)],
     [state(1, block_tokens=8)],
     [kv("attn", 2, heads=1, key_dim=8, dtype="bfloat16", block_tokens=16)],
+)
+
+
+def _fp8(dim: int, group: int, **fields: Any) -> RowPart:
+    return RowPart(**{"dim": dim, "dtype": "float8_e4m3fn", "scale_group": group, **fields})
+
+
+# Rows of mixed dtypes, with their scales inside the page: for each head, in a row, and after all.
+_PLAIN = RowPart(dim=4, dtype="bfloat16")
+_SCALED: dict[str, Any] = {"dtype": "bfloat16", "block_tokens": 4}
+SCALED = published(
+    "scaled",
+    [
+        kv("attn", 0, heads=2, key_dim=16, parts=(_fp8(16, 16),) * 2, row_bytes=40, **_SCALED),
+        latent("attn", 1, dim=20, parts=(_fp8(16, 8), _PLAIN), row_bytes=32, **_SCALED),
+        latent(
+            "indexer",
+            1,
+            dim=8,
+            tokens_per_row=2,
+            parts=(_fp8(8, 8, scale="power_of_two", dtype="float8_e5m2"),),
+            scales_last=True,
+            row_bytes=12,
+            **_SCALED,
+        ),
+    ],
+    [
+        latent(
+            "attn",
+            2,
+            dim=28,
+            keep="window",
+            span=6,
+            parts=(_fp8(24, 8, scale="exponent"), _PLAIN),
+            scales_last=True,
+            row_bytes=36,
+            page_align=64,
+            **_SCALED,
+        )
+    ],
 )

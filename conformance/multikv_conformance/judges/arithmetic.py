@@ -18,18 +18,16 @@ from multikv_conformance.judges.operations import (
     Operations,
     Result,
     Results,
+    compare,
     selected,
 )
 from multikv_conformance.judges.tags import key_dim
-from multikv_conformance.judges.whereabouts import Whereabouts, located
-from multikv_conformance.verdict.finding import mismatch
+from multikv_conformance.judges.whereabouts import Whereabouts
 from multikv_contract import (
-    Backend,
     Case,
     LatentCache,
     PagedCache,
     PagedSlot,
-    Plan,
     Pooled,
     Pooling,
     Reading,
@@ -37,11 +35,9 @@ from multikv_contract import (
     Selection,
     StateCache,
 )
-from multikv_reference import ReferenceBackend
+from multikv_reference.rows import decode, encode
 from multikv_reference.sizes import DTYPE_BYTES, head_width, heads, row_bytes
 
-TOLERANCE = 1e-3
-_RULE = f"Arithmetic is float32, within {TOLERANCE}, on numbers rounded to the cache's dtype."
 _FEW_TOKENS = 8
 _SHARING_A_HEAD = (1, 68, 4, 12, 20)
 # The topologies that are made for operations of their own.
@@ -49,41 +45,23 @@ _OWN: dict[str, type[Operations]] = {"extreme": Extremes, "crossed": Crossings}
 
 
 def check_arithmetic(
-    backend: Backend, case: Case, plan: Plan, steps: Iterable[Stepped], *, narrows: bool
+    tested: DirtyStore, case: Case, steps: Iterable[Stepped], *, narrows: bool
 ) -> None:
     """Both stores run the same operations on the steps, if it `narrows` also from narrow dtypes."""
     kind = _OWN.get(case.topology.name or "", _Ordinary)
     runs = [
-        kind(case, DirtyStore(b, case.topology, case.options, plan), Arguments(b.device, narrows))
-        for b in (backend, ReferenceBackend())
+        kind(case, dirty, tested, Arguments(dirty.device, narrows))
+        for dirty in (tested, tested.twin())
     ]
     for stepped in steps:
-        where, judged = Whereabouts(plan, stepped), []
+        where, judged = Whereabouts(tested.plan, stepped), []
         results = (run.results(stepped) for run in runs)
-        for (name, got), (_, expected) in zip(*results, strict=True):
-            _compare(name, stepped.subject, expected, got, where)
-            judged.append((name, expected, got))
-        for name, expected, got in judged:
-            _compare(name, f"{stepped.subject}, after later operations", expected, got, where)
-
-
-def _compare(name: str, when: str, result: Result, given: Result, where: Whereabouts) -> None:
-    field, expected, got = f"{result.what} at {when}", result.numbers, given.numbers.cpu()
-    forms = [(list(numbers.shape), numbers.dtype) for numbers in (expected, got)]
-    if forms[0] != forms[1]:
-        raise mismatch("store", name, f"{field}, form", forms[0], forms[1], _RULE)
-    is_right = got == expected
-    if expected.is_floating_point():
-        is_right = (got.double() - expected.double()).abs() <= TOLERANCE * result.unit
-    for place in map(tuple, (~is_right).nonzero()[:1].tolist()):
-        lines = where.of_token(name, place[0]) if result.by_token else where.of_step(name)
-        if result.inputs:
-            lines.insert(0, f"[:, {place[1]}] was given {result.inputs[place[1]]}")
-        unit = torch.as_tensor(result.unit).expand(expected.shape)[place].item()
-        rule = _RULE if unit == 1 else f"{_RULE} Here that is {TOLERANCE * unit:.3g}."
-        numbers = expected[place].item(), got[place].item()
-        failure = mismatch("store", name, f"{field}, {list(place)}", *numbers, rule)
-        raise located(failure, lines)
+        for (name, working, got), (*_, expected) in zip(*results, strict=True):
+            compare("store", name, stepped.subject, expected, got, where, working)
+            judged.append((name, expected, got, working))
+        for name, expected, got, working in judged:
+            when = f"{stepped.subject}, after later operations"
+            compare("store", name, when, expected, got, where, working)
 
 
 class _Ordinary(Operations):
@@ -102,6 +80,10 @@ class _Ordinary(Operations):
         count, width = len(self._new_rows(cache.tokens_per_row)), heads(cache) * head_width(cache)
         numbers = draw.normal if "float" in cache.dtype else draw.whole
         rows = numbers(count, width, narrow=getattr(torch, cache.dtype))
+        if any(part.scale_group and part.scale == "float32" for part in cache.parts):
+            # Away from every tie, which the last bit of such a scale would decide.
+            kept = decode(cache, encode(cache, rows.cpu().reshape(-1, head_width(cache))))
+            rows = draw.given(kept.view(count, width), getattr(torch, cache.dtype))
         if cache.keep in ("all", "ring"):
             gates = width // 4 * 2
             yield Result(
@@ -151,21 +133,20 @@ class _Ordinary(Operations):
         weights = self._draw.whole(self._tokens, 3, least=-1)
         return self._store.select(keys, queries, weights, (2, 70)[self._steps % 2])
 
-    def _state(self, cache: StateCache, slot: RecurrentSlot) -> Results:
-        store, draw = self._store, self._draw
-        for number, tensor in enumerate(cache.tensors):
-            if len(tensor.shape) == 3:
-                count, keys, values = tensor.shape
-                decays = keys if cache.layer else 1  # one for each key, or one for the head
-                shapes = [(self._tokens, count, n) for n in (keys, keys, values, decays, 1)]
-                q, k, v, decay, beta = (torch.randn(s, generator=draw.random) for s in shapes)
-                inputs = q, k / keys**0.5 / 2, v, -decay.abs() / 8, beta[..., 0].sigmoid()
-                yield Result("delta", store.delta(slot, number, *map(draw.given, inputs)))
-            else:
-                taps = torch.randn(self._tokens, prod(tensor.shape[:-1]), generator=draw.random)
-                if tensor.dtype == "int64":  # too long for a float32
-                    taps = (taps * 100).long() * 2**30 + 1
-                yield Result("taps", store.taps(slot, number, draw.given(taps)))
+    def _state(self, cache: StateCache, slot: RecurrentSlot, number: int) -> Results:
+        tensor, draw = cache.tensors[number], self._draw
+        if len(tensor.shape) == 3:
+            count, keys, values = tensor.shape
+            decays = keys if cache.layer else 1  # one for each key, or one for the head
+            shapes = [(self._tokens, count, n) for n in (keys, keys, values, decays, 1)]
+            q, k, v, decay, beta = (torch.randn(s, generator=draw.random) for s in shapes)
+            inputs = q, k / keys**0.5 / 2, v, -decay.abs() / 8, beta[..., 0].sigmoid()
+            yield Result("delta", self._store.delta(slot, number, *map(draw.given, inputs)))
+        else:
+            taps = torch.randn(self._tokens, prod(tensor.shape[:-1]), generator=draw.random)
+            if tensor.dtype == "int64":  # too long for a float32
+                taps = (taps * 100).long() * 2**30 + 1
+            yield self._history(cache, slot, number, draw.given(taps))
 
 
 def _with_idle_tokens(selection: Selection) -> Selection:

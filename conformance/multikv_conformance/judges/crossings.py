@@ -145,19 +145,17 @@ class Crossings(Operations):
         queries, weights = (self._draw.given(numbers.float()) for numbers in (queries, weights))
         yield from selected(self._store.select(keys, queries, weights, k), f" of k = {k}")
 
-    def _state(self, cache: StateCache, slot: RecurrentSlot) -> Results:
+    def _state(self, cache: StateCache, slot: RecurrentSlot, number: int) -> Results:
         """Decay and beta are slight, so that a state remembers across many tiles."""
-        store, draw = self._store, self._draw
-        for number, tensor in enumerate(cache.tensors):
-            if len(tensor.shape) == 3:
-                count, keys, values = tensor.shape
-                shapes = [(self._tokens, count, n) for n in (keys, keys, values, keys, 1)]
-                q, k, v, decay, beta = (torch.randn(s, generator=draw.random) for s in shapes)
-                inputs = q, k / keys**0.5, v, -decay.abs() / 1024, beta[..., 0].sigmoid() / 16
-                yield Result("delta", store.delta(slot, number, *map(draw.given, inputs)))
-            else:
-                taps = draw.normal(self._tokens, prod(tensor.shape[:-1]))
-                yield Result("taps", store.taps(slot, number, taps))
+        shape, draw = cache.tensors[number].shape, self._draw
+        if len(shape) == 3:
+            count, keys, values = shape
+            shapes = [(self._tokens, count, n) for n in (keys, keys, values, keys, 1)]
+            q, k, v, decay, beta = (torch.randn(s, generator=draw.random) for s in shapes)
+            inputs = q, k / keys**0.5, v, -decay.abs() / 1024, beta[..., 0].sigmoid() / 16
+            yield Result("delta", self._store.delta(slot, number, *map(draw.given, inputs)))
+        else:
+            yield self._history(cache, slot, number, draw.normal(self._tokens, prod(shape[:-1])))
 
     def _spelling(self, numbers: list[int], count: int, width: int, mark: int) -> Tensor:
         """[rows, count, width]: the cache's mark, the row's digits, and small whole numbers."""

@@ -1,20 +1,27 @@
 """A backend's store on dirty memory, ready to run steps."""
 
 from collections.abc import Callable
+from dataclasses import replace
+from typing import cast
 
 from torch import Tensor
 
 from multikv_conformance.judges.allocate import Stepped
+from multikv_conformance.judges.relay import Padded
+from multikv_conformance.judges.served import ServedStore
 from multikv_conformance.memory import new_pool
-from multikv_contract import Backend, Index, Options, Plan, Store, Topology
+from multikv_conformance.traits import PLAIN, Traits
+from multikv_contract import Backend, Index, Options, Plan, StateTensor, Store, Topology
+from multikv_reference import ReferenceBackend
 
 NAN = 0xFF  # in every floating dtype
+Opener = Callable[[Topology, Plan, Index, Tensor], Store]
 
 
 class DirtyStore:
     """Memory starts as NaN. A recycled block is NaN again if its id is odd, and stale if even.
 
-    `open_store` stands in for the backend's `store`.
+    `topology` has the layouts that the store gets. `open_store` replaces the backend's `store`.
     """
 
     def __init__(
@@ -23,17 +30,37 @@ class DirtyStore:
         topology: Topology,
         options: Options,
         plan: Plan,
-        open_store: Callable[[Topology, Plan, Index, Tensor], Store] | None = None,
+        traits: Traits = PLAIN,
+        open_store: Opener | None = None,
     ) -> None:
-        self._plan = plan
-        self.memory = new_pool(options.memory_bytes, NAN, backend.device)
+        self.options, self.plan, self.traits, self.device = options, plan, traits, backend.device
+        self.topology = arranged = traits.arranged(topology, options)
+        self.memory = memory = new_pool(options.memory_bytes, NAN, backend.device)
         self.index = backend.index(topology, plan)
-        self.store = (open_store or backend.store)(topology, plan, self.index, self.memory)
+        own = (open_store or backend.store)(arranged, plan, self.index, memory)
+
+        def reference() -> Store:
+            backend = ReferenceBackend()
+            return backend.store(arranged, plan, backend.index(topology, plan), memory)
+
+        self.served = ServedStore(own, reference, self.index, memory, traits)
+        pads = "padding" in traits.features and open_store is None
+        self.store = cast(Store, Padded(self.served) if pads else self.served)
+
+    def twin(self) -> "DirtyStore":
+        """The reference, on memory of its own."""
+        plain = replace(PLAIN, features=("parts",))
+        return DirtyStore(ReferenceBackend(), self.topology, self.options, self.plan, plain)
+
+    def convolves(self, tensor: StateTensor, turn: int) -> bool:
+        """Whether `convolve` continues a history this turn. It takes turns with an own `taps`."""
+        has_taps = "taps" in self.served.operations
+        return self.served.fuses and "float" in tensor.dtype and not (has_taps and turn // 2 % 2)
 
     def begin(self, stepped: Stepped) -> None:
         self.store.begin(stepped.step)
         for group, block in stepped.fresh:
-            for name in self._plan.groups[group].caches if block % 2 else ():
-                page = self._plan.pages[name]
+            for name in self.plan.groups[group].caches if block % 2 else ():
+                page = self.plan.pages[name]
                 start = page.offset + block * page.stride
                 self.memory[start : start + page.bytes] = NAN

@@ -133,14 +133,14 @@ class Extremes(Operations):
         queries = self._draw.given(self._whole(self._tokens, 2, width) * factors[:, None, None])
         yield from selected(self._store.select(keys, queries, self._draw.given(weights), 9))
 
-    def _state(self, cache: StateCache, slot: RecurrentSlot) -> Results:
-        for number, tensor in enumerate(cache.tensors):
-            if len(tensor.shape) == 3:
-                yield self._delta(slot, number, tensor.shape, by_key=cache.layer % 2 == 1)
-            else:
-                edges, values = self._edges(tensor.dtype, tensor.shape[0])
-                got = self._store.taps(slot, number, self._draw.given(values))
-                yield _kept("taps", got, edges)._replace(by_token=True)
+    def _state(self, cache: StateCache, slot: RecurrentSlot, number: int) -> Results:
+        tensor = cache.tensors[number]
+        if len(tensor.shape) == 3:
+            yield self._delta(slot, number, tensor.shape, by_key=cache.layer % 2 == 1)
+        else:
+            edges, values = self._edges(tensor.dtype, tensor.shape[0])
+            got = self._store.taps(slot, number, self._draw.given(values))
+            yield _kept("taps", got, edges)._replace(by_token=True)
 
     def _delta(
         self, slot: RecurrentSlot, number: int, shape: tuple[int, ...], by_key: bool

@@ -9,8 +9,9 @@ from torch import Tensor
 
 from multikv_conformance.judges.allocate import Stepped
 from multikv_conformance.judges.dirty import DirtyStore
+from multikv_conformance.judges.narrow import for_a_model
 from multikv_conformance.verdict.finding import Finding, Mismatch
-from multikv_contract import Backend, Chunk, Index, Options, Plan, Store, Topology
+from multikv_contract import Chunk, Topology
 from multikv_models.forward import load_model
 from multikv_models.miniatures import Miniature
 
@@ -46,8 +47,6 @@ class Oracle:
 class Engine(Protocol):
     """A backend that runs the miniature itself."""
 
-    def store(self, topology: Topology, plan: Plan, index: Index, memory: Tensor) -> Store: ...
-
     def outputs(self, chunks: Sequence[Chunk], pasts: Sequence[Sequence[int]]) -> list[Tensor]: ...
 
 
@@ -59,17 +58,12 @@ class ForwardRun:
 
     def __init__(
         self,
-        backend: Backend,
+        dirty: DirtyStore,
         engine: Engine | None,
-        topology: Topology,
-        options: Options,
-        plan: Plan,
         oracle: Oracle,
         reference: dict[Tokens, Tensor],
     ) -> None:
-        self._engine, self._device = engine, backend.device
-        open_store = self._engine.store if self._engine else None
-        self._dirty = DirtyStore(backend, topology, options, plan, open_store)
+        self._engine, self._dirty = engine, for_a_model(dirty)
         self._oracle, self._reference = oracle, reference
         self.logits: dict[Tokens, Tensor] = {}
 
@@ -98,7 +92,7 @@ class ForwardRun:
             pairs = zip(stepped.chunks, stepped.histories, strict=True)
             pasts = [history.tokens[: -len(chunk.tokens)] for chunk, history in pairs]
             return self._engine.outputs(stepped.chunks, pasts)
-        model = load_model(self._oracle.miniature, self._device)
+        model = load_model(self._oracle.miniature, self._dirty.device)
         with torch.no_grad():
             return model.outputs(stepped.chunks, stepped.step, self._dirty.index, self._dirty.store)
 

@@ -15,11 +15,14 @@ from multikv_conformance.judges.tags import Ints
 from multikv_conformance.judges.whereabouts import Whereabouts, located
 from multikv_conformance.measures import pools_of
 from multikv_conformance.verdict.finding import Finding, Mismatch, mismatch
-from multikv_contract import PagedCache, Plan
+from multikv_contract import GroupId, KvCache, PagedCache, Plan, StateCache
+from multikv_reference.pages import C, Pages, load_rows, load_tensor
+from multikv_reference.rows import decode, number_bytes
 from multikv_reference.sizes import content_bytes, heads, row_bytes
 
 _MOST_WATCHED = 2**26
 _PLACE = "Block b of a cache is at offset + b × stride, and holds its rows in order."
+_STATE = "A state stands in its block in the layout that the backend declares, or else row-major."
 
 
 class Placement:
@@ -45,15 +48,39 @@ class Placement:
             raise failure
         self._check_others(stepped)
 
+    def check_state(
+        self, stepped: Stepped, cache: StateCache, number: int, saved: list[Ints]
+    ) -> None:
+        """Call it once a tensor is continued, with what it holds after each token of the step."""
+        page, tensor = self._plan.pages[cache.name], cache.tensors[number]
+        blocks = stepped.step.slots[self._homes[cache.name]].tolist()
+        for block, token in {block: token for token, block in enumerate(blocks) if block}.items():
+            pages = self._at(cache, page.offset + block * page.stride)
+            if pages and np.array_equal(load_tensor(pages, 0, number).double(), saved[token]):
+                continue
+            got = "other numbers"
+            if pages and len(tensor.shape) > 1:
+                turned = replace(tensor, transposed=not tensor.transposed)
+                other = replace(cache, tensors=(*cache.tensors[:number], turned))
+                found = load_tensor(replace(pages, cache=other), 0, number).double()
+                if np.array_equal(found, saved[token]):
+                    got = "the same with its last two axes swapped"
+            field = f"tensor {number} in block {block} after {stepped.subject}"
+            wanted = f"the state as {list(tensor.shape)}{', transposed' * tensor.transposed}"
+            failure = mismatch("store", cache.name, field, wanted, got, _STATE)
+            raise located(failure, Whereabouts(self._plan, stepped).of_token(cache.name, token))
+
     def holding(self, cache: PagedCache, block: int, number: int, row: Ints) -> str | None:
         """What the block holds in the place of a request's row `number`, unless it is `row`."""
         size = self._plan.groups[self._homes[cache.name]].block_tokens // cache.tokens_per_row
-        page, length = self._plan.pages[cache.name], heads(cache) * row_bytes(cache)
-        address = page.offset + block * page.stride + number % size * length
-        if self._holds(address, cache, wanted := _row_bytes(cache, row)):
+        page = self._plan.pages[cache.name]
+        address = page.offset + block * page.stride
+        if self._holds(address, cache, number % size, row):
             return None
-        is_dirty = self._holds(address, cache, torch.full_like(wanted, NAN))
-        return "bytes that were never written" if is_dirty else "other bytes"
+        if (pages := self._at(cache, address)) is None:
+            return "other bytes"
+        data = load_rows(pages, 0, [number % size])[..., : number_bytes(cache)]
+        return "other bytes" if (data != NAN).any() else "bytes that were never written"
 
     def _misplaced(
         self, cache: PagedCache, stepped: Stepped, rows: list[Ints]
@@ -69,20 +96,26 @@ class Placement:
             if start // run == end // run:
                 continue
             block, place = divmod(int(step.slots[number][last - end % run]), size)
-            row = _row_bytes(cache, own[-1])
-            first = page.offset + place // run * heads(cache) * row_bytes(cache)
-            planned = first + block * page.stride
-            if not block or self._holds(planned, cache, row):
+            row, start = (place // run, own[-1]), page.offset + block * page.stride
+            if not block or self._holds(start, cache, *row):
                 continue
+            is_head_major = isinstance(cache, KvCache) and cache.head_major
+            length = number_bytes(cache) if cache.scales_last else row_bytes(cache)
+            inside = place // run * length * (1 if is_head_major else heads(cache))
             which = f"row {len(own) - 1} of {chunk.request} at {stepped.subject}"
             lines = Whereabouts(self._plan, stepped).of_chunk(cache.name, index)
             lines.append(f"the row's slot is in block {block}")
-            for address, shape in self._mistakes(cache, first, block):
-                if self._holds(address, cache, row):
-                    field, rule = f"address of {which}", shape + _PLACE
-                    failure = mismatch("store", cache.name, field, planned, address, rule)
+            for address, shape in self._mistakes(cache, block):
+                if self._holds(address, cache, *row):
+                    field, addresses = f"address of {which}", (start + inside, address + inside)
+                    failure = mismatch("store", cache.name, field, *addresses, shape + _PLACE)
                     yield True, located(failure, lines)
-            difference = f"{which} is not at its address, {planned}"
+            if isinstance(cache, KvCache) and self._holds(
+                start, replace(cache, head_major=not is_head_major), *row
+            ):
+                order = "token_major" if is_head_major else "head_major"
+                lines.append(f"it stands where a {order} page has it, and this one is not")
+            difference = f"{which} is not at its address, {start + inside}"
             yield False, Mismatch(Finding("store", cache.name, difference, _PLACE, tuple(lines)))
 
     def _check_others(self, stepped: Stepped) -> None:
@@ -97,13 +130,22 @@ class Placement:
         if changed.any():
             self._blame(stepped, np.flatnonzero(changed))
 
-    def _holds(self, address: int, cache: PagedCache, row: Tensor) -> bool:
-        found = self._memory[max(address, 0) :][: heads(cache) * row_bytes(cache)].cpu()
-        if len(found) < heads(cache) * row_bytes(cache):
-            return False
-        return torch.equal(found.view(heads(cache), -1)[:, : row.shape[1]], row)
+    def _at(self, cache: C, address: int) -> Pages[C] | None:
+        """As block 0, the page that would begin at this address, if the pool has room for it."""
+        number, page = self._homes[cache.name], self._plan.pages[cache.name]
+        if not 0 <= address <= len(self._memory) - page.bytes:
+            return None
+        data, group = self._memory[address : address + page.bytes].cpu(), self._plan.groups[number]
+        return Pages(cache, GroupId(number), group, replace(page, offset=0), data)
 
-    def _mistakes(self, cache: PagedCache, first: int, block: int) -> Iterator[tuple[int, str]]:
+    def _holds(self, address: int, cache: PagedCache, place: int, row: Ints) -> bool:
+        """Whether a page at this address has the row in this place. A scale may be off by a bit."""
+        if (pages := self._at(cache, address)) is None:
+            return False
+        found = decode(cache, load_rows(pages, 0, [place]))[0].numpy()
+        return bool((abs(found - row) < 1e-4).all())
+
+    def _mistakes(self, cache: PagedCache, block: int) -> Iterator[tuple[int, str]]:
         """Where engines have put a row instead, and why."""
         page, group = self._plan.pages[cache.name], self._plan.groups[self._homes[cache.name]]
         content = content_bytes(replace(cache, block_tokens=group.block_tokens))
@@ -113,10 +155,10 @@ class Placement:
             content: "the unpadded content, as a stride",
         }
         for stride, shape in strides.items():
-            yield first + block * stride, f"That is {block} × {stride}, {shape}. "
+            yield page.offset + block * stride, f"That is {block} × {stride}, {shape}. "
         for bits in (32, 31):
             for unit in (1, getattr(torch, cache.dtype).itemsize):
-                wrapped = first + block * page.stride % (unit * 2**bits)
+                wrapped = page.offset + block * page.stride % (unit * 2**bits)
                 yield wrapped, f"The offset of block {block} has overflowed 32 bits. "
 
     def _touched(self, stepped: Stepped, groups: Iterable[int]) -> set[int]:
@@ -149,7 +191,3 @@ class Placement:
                     rule = "A write or a copy stays within its own page, in its own block."
                     lines = Whereabouts(self._plan, stepped).of_step(name)
                     raise Mismatch(Finding("store", name, difference, rule, tuple(lines)))
-
-
-def _row_bytes(cache: PagedCache, row: Ints) -> Tensor:
-    return torch.from_numpy(row).to(getattr(torch, cache.dtype)).view(torch.uint8)

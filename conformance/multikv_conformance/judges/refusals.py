@@ -8,7 +8,7 @@ import torch
 from multikv_conformance.judges.overlap import first_overlap
 from multikv_conformance.judges.tags import key_dim
 from multikv_conformance.machine import blame_machine
-from multikv_conformance.verdict.finding import mismatch
+from multikv_conformance.verdict.finding import Inapplicable, mismatch
 from multikv_contract import (
     Backend,
     Chunk,
@@ -37,6 +37,8 @@ def check_overlap_refused(backend: Backend, topology: Topology, plan: Plan, size
     got = _answer(partial(_open, backend, topology, plan, size))
     if got == "the error unsupported":
         raise Unsupported("the store does not open on these plans")
+    if clash and got == "an answer" and _is_partial(_open(backend, topology, plan, size)):
+        raise Inapplicable("the store has only some operations, and the reference opens beside it")
     if got != expected:
         rule = f"{clash[0]}: {clash[1]}." if clash else "No two pages overlap where they must not."
         pages = f"opening on the pages {to_json(plan)['pages']}"
@@ -49,7 +51,8 @@ def check_slots_refused(backend: Backend, topology: Topology, options: Options, 
     reference = ReferenceBackend()
     index, allocator = reference.index(topology, plan), reference.allocator(plan, options)
     allocator.admit("a", (1,))
-    store.begin(allocator.step([Chunk("a", (1,))]))
+    if hasattr(store, "begin"):
+        store.begin(allocator.step([Chunk("a", (1,))]))
     rule = "An operation takes one kind of slot, and only pool reads a ring."
     for cache in topology.caches:
         slot, is_state = index.resolve(cache.name).slot, isinstance(cache, StateCache)
@@ -60,11 +63,15 @@ def check_slots_refused(backend: Backend, topology: Topology, options: Options, 
         wanted += [(op, slot, "wrong_index_type") for op in (_PAGED if is_state else _RECURRENT)]
         if not isinstance(cache, StateCache) and cache.keep == "ring":
             wanted += [(op, slot, "unsupported") for op in ("select", "attend")]
-        for operation, given, code in wanted:
+        for operation, given, code in (each for each in wanted if hasattr(store, each[0])):
             got = _answer(partial(_call, store, operation, given, ones))
             if got != f"the error {code}":
                 field = f"{operation} of {given!r}"
                 raise mismatch("store", cache.name, field, f"the error {code}", got, rule)
+
+
+def _is_partial(store: Store) -> bool:
+    return not all(hasattr(store, operation) for operation in ("begin", *_PAGED, *_RECURRENT))
 
 
 def _call(store: Store, operation: str, slot: object, ones: torch.Tensor) -> None:

@@ -7,7 +7,7 @@ tag or a sum of tags. Results are rounded only to undo a softmax's division.
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from math import prod
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -26,29 +26,29 @@ from multikv_conformance.judges.tags import (
     visible,
 )
 from multikv_conformance.judges.whereabouts import Whereabouts, located
+from multikv_conformance.traits import EPSILON
 from multikv_conformance.verdict.finding import mismatch
 from multikv_contract import (
-    Backend,
     Cache,
+    Convolves,
     KvCache,
-    Options,
     PagedCache,
-    Plan,
     Pooling,
     Reading,
     StateCache,
-    Topology,
 )
 from multikv_reference.sizes import heads
 
 _SELECTED = 3
 _GATHERED = 8
 _SHARP = 256  # logits this far apart leave a softmax one row
+_WEIGHTS = (1, -2, 3, -1, 2, -3, 4)  # of a convolution, whose sums stay exact in 16 bits
 _RULES = {
     "pool": "A request reads back the rows that its own prefix wrote.",
     "attend": "A token sees each row of its cache's own span once, and none after itself.",
     "select": "The best visible rows are selected, in ascending order; the lower wins a tie.",
     "taps": "A state continues its own request, from zero at position 0.",
+    "convolve": "A state continues its own request, from zero at position 0.",
     "delta": "A state continues its own request, from zero at position 0.",
 }
 
@@ -74,21 +74,18 @@ class _Row(NamedTuple):
 class TaggedReads:
     """Runs steps on a backend's store."""
 
-    def __init__(self, backend: Backend, topology: Topology, options: Options, plan: Plan) -> None:
-        self._dirty = DirtyStore(backend, topology, options, plan)
-        self._placement = Placement(plan, self._dirty.memory)
-        self._store, self._index, self._device = (
-            self._dirty.store,
-            self._dirty.index,
-            backend.device,
-        )
-        self._caches, self._options, self._plan = topology.caches, options, plan
-        self._blocks = {name: g.block_tokens for g in plan.groups for name in g.caches}
+    def __init__(self, dirty: DirtyStore) -> None:
+        self._dirty, self._store, self._index = dirty, dirty.store, dirty.index
+        self._caches, self._options, self._plan = dirty.topology.caches, dirty.options, dirty.plan
+        self._placement = Placement(dirty.plan, dirty.memory)
+        self._blocks = {name: g.block_tokens for g in dirty.plan.groups for name in g.caches}
+        self._steps = 0
 
     def run(self, stepped: Stepped) -> list[int]:
         """Judges one step. Returns, for each cache, a checksum of what its reads returned."""
         self._placement.watch()
         self._dirty.begin(stepped)
+        self._steps += 1
         self._stepped, self._sums = stepped, {cache.name: 0 for cache in self._caches}
         self._tokens = [
             _Token(number, chunk.request, position)
@@ -228,10 +225,28 @@ class TaggedReads:
                 values, ones = self._tensor(windows[..., -1]), torch.ones_like(keys)
                 got = self._store.delta(slot, number, ones, keys, values, ones * 0, ones[..., 0])
                 self._compare(cache, "delta", self._tokens, windows.sum(axis=3), got)
+                pairs = zip(windows, self._tokens, strict=True)
+                saved = [np.roll(own, token.position + 1, 2).mT for own, token in pairs]
             elif shape:
                 windows = np.array(list(self._last_tags(name, prod(shape[:-1]), shape[-1] + 1)))
-                got = self._store.taps(slot, number, self._tensor(windows[..., -1]))
-                self._compare(cache, "taps", self._tokens, windows, got, explain=_history)
+                self._continue_history(cache, number, windows)
+                saved = [own[:, 1:].reshape(shape) for own in windows]
+            else:
+                continue
+            self._placement.check_state(self._stepped, cache, number, saved)
+
+    def _continue_history(self, cache: StateCache, number: int, windows: Ints) -> None:
+        """The checksum is of the windows, whichever operation read them."""
+        slot, values = self._index.resolve(cache.name).recurrent, self._tensor(windows[..., -1])
+        if not self._dirty.convolves(cache.tensors[number], self._steps + cache.layer):
+            got = self._store.taps(slot, number, values)
+            self._compare(cache, "taps", self._tokens, windows, got, explain=_history)
+            return
+        weight = np.resize(_WEIGHTS, windows.shape[1:])
+        got = cast(Convolves, self._store).convolve(slot, number, values, self._tensor(weight))
+        before = self._sums[cache.name]
+        self._compare(cache, "convolve", self._tokens, (windows * weight).sum(axis=2), got)
+        self._sums[cache.name] = _checksum(windows, before)
 
     def _last_tags(self, name: str, channels: int, count: int) -> Iterator[Ints]:
         """For each token, the tags of the last `count` tokens up to it: [channels, count]."""
@@ -243,7 +258,7 @@ class TaggedReads:
             yield padded[token.chunk][token.position : token.position + count].T
 
     def _tensor(self, numbers: NDArray[Any]) -> Tensor:
-        return torch.from_numpy(np.ascontiguousarray(numbers, np.float32)).to(self._device)
+        return torch.from_numpy(np.ascontiguousarray(numbers, np.float32)).to(self._dirty.device)
 
     def _compare(
         self,
@@ -259,6 +274,9 @@ class TaggedReads:
         if result.numel() != expected.size or len(result) != len(expected):
             raise mismatch("store", name, f"{when}, shape", expected.shape, result.shape, rule)
         got = np.round(result.double().cpu().numpy().reshape(expected.shape) * scales, 2)
+        if operation == "attend":  # its weights and its result may each be rounded twice
+            slack = 2 * EPSILON[self._dirty.traits.working_dtype(cache)] * expected
+            got = np.where(abs(got - expected) <= slack, expected, got)
         for number in np.argwhere(got != expected)[:1, 0]:
             wanted, given = explain(number, got[number]) if explain else ("its own tags", "others")
             if np.isnan(got[number]).any():
@@ -267,7 +285,7 @@ class TaggedReads:
             failure = mismatch("store", name, f"{when}, {place}", wanted, given, rule)
             lines = [*where.of_chunk(name, place.chunk), self._block_read(cache, place, where)]
             raise located(failure, lines)
-        self._sums[name] = zlib.crc32(got.astype("<i8").tobytes(), self._sums[name])
+        self._sums[name] = _checksum(got, self._sums[name])
 
     def _block_read(self, cache: Cache, place: _Row | _Token, where: Whereabouts) -> str:
         """Whether the pool holds what was to be read, which tells a bad write from a bad read."""
@@ -299,6 +317,10 @@ class TaggedReads:
             f"blocks {list(dict.fromkeys(blocks.values()))} hold rows {rows[0]} to {rows[-1]} as"
             " written, so the read is at fault"
         )
+
+
+def _checksum(numbers: NDArray[Any], before: int) -> int:
+    return zlib.crc32(numbers.astype("<i8").tobytes(), before)
 
 
 def _history(_token: int, window: NDArray[Any]) -> tuple[str, str]:

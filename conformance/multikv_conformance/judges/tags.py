@@ -36,7 +36,8 @@ def visible(cache: PagedCache, position: int) -> range:
 def number_bits(cache: PagedCache, max_len: int) -> int:
     """The channels at the start of a key that spell its row's number; none if it is too short."""
     bits = (max_len // cache.tokens_per_row).bit_length()
-    return bits if bits < key_dim(cache) else 0
+    groups = (part.scale_group for part in cache.parts if part.scale_group)
+    return bits if bits < min([key_dim(cache), *groups]) else 0
 
 
 def tagged_rows(cache: PagedCache, history: History, max_len: int) -> Ints:
@@ -44,6 +45,12 @@ def tagged_rows(cache: PagedCache, history: History, max_len: int) -> Ints:
     prefixes = history.tags[cache.tokens_per_row :: cache.tokens_per_row]
     rows = tag_numbers(cache.name, prefixes, heads(cache) * head_width(cache))
     rows = rows.reshape(len(prefixes), heads(cache), head_width(cache))
+    start = 0
+    for part in cache.parts:  # the largest fp8 is 7 times a power of two, so these scales are exact
+        if group := part.scale_group:
+            largest = rows[..., start + group - 1 : start + part.dim : group]
+            largest[:] = 7 << largest % 2
+        start += part.dim
     bits = number_bits(cache, max_len)
     rows[..., :bits] = np.arange(len(rows))[:, None, None] >> np.arange(bits) & 1
     return rows

@@ -5,6 +5,7 @@ from collections import Counter
 from multikv_conformance.verdict.behaviours import BEHAVIOURS
 from multikv_conformance.verdict.ratios import percent, ratios
 from multikv_conformance.verdict.results import Result, Run, Status
+from multikv_conformance.verdict.serving import shares
 from multikv_conformance.verdict.standing import Standing, verdict
 from multikv_conformance.verdict.words import listed, printable
 
@@ -45,6 +46,7 @@ def remarks(run: Run, standing: Standing) -> list[str]:
     if worst := [f"{measure} {percent(each[0][0])}" for measure, each in ratios(notes).items()]:
         lines.append(f"against the reference, at worst: {', '.join(worst)}")
     lines += [line for s in run.scopes if s.backend == standing.backend for line in s.remarks]
+    lines += shares(notes)
     if standing.lacks:
         lines.append(f"lacks: {'; '.join(standing.lacks)}")
     fixed = [r.case for r in run.results if (r.backend, r.status) == (standing.backend, "fixed")]

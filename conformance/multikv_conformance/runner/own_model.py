@@ -5,8 +5,10 @@ from torch import Tensor
 from multikv_conformance.judges.allocate import Stepped
 from multikv_conformance.judges.dirty import DirtyStore
 from multikv_conformance.judges.forward import TOLERANCE, compare_logits
+from multikv_conformance.judges.narrow import CallByCall, for_a_model
 from multikv_conformance.judges.overlap import first_overlap
 from multikv_conformance.runner.replay import steps
+from multikv_conformance.runner.stores import opened
 from multikv_conformance.runner.trial import Trial
 from multikv_conformance.verdict.finding import Inapplicable, Mismatch
 from multikv_contract import Unsupported
@@ -16,21 +18,22 @@ from multikv_models.own.model import OwnModel
 
 def judge_own_model(trial: Trial, model: OwnModel) -> float:
     """Runs the trial's events. Returns the largest error of a logit."""
-    case, backend = trial.case, trial.candidate.backend
     if not trial.candidate.serves_models:
         raise Inapplicable(
             "the model runs on a backend's index, allocator or store, and it has none"
         )
     if first_overlap(trial.plan):
         raise Inapplicable("the plan's pages overlap, so no store accepts it")
-    dirty = DirtyStore(backend, case.topology, case.options, trial.plan)
+    with opened(trial, "forward") as dirty:
+        return _worst_error(trial, model, for_a_model(dirty))
+
+
+def _worst_error(trial: Trial, model: OwnModel, dirty: DirtyStore | CallByCall) -> float:
     worst = 0.0
     for _, stepped in steps(trial):
         dirty.begin(stepped)
         try:
-            got = model.logits(
-                stepped.chunks, stepped.step, dirty.index, dirty.store, backend.device
-            )
+            got = model.logits(stepped.chunks, stepped.step, dirty.index, dirty.store, dirty.device)
         except Exception:
             for history, start in zip(stepped.histories, stepped.step.starts, strict=True):
                 _without_store(model, history.tokens, start)

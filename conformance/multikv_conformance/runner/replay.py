@@ -106,17 +106,19 @@ def _is_scripted(case: Case, number: int, stepped: Stepped) -> bool:
 def store_checksums(trial: Planned) -> list[list[int]]:
     """Judges the store by tagged reads, and returns what a golden file keeps of them."""
     from multikv_conformance.judges.store import TaggedReads
+    from multikv_conformance.runner.stores import opened
 
     case = trial.case
-    reads = TaggedReads(trial.candidate.backend, case.topology, case.options, trial.plan)
     golden = (case.expect or {}).get("store")
     sums: list[list[int]] = [[] for _ in case.events]
-    for number, stepped in steps(trial):
-        sums[number] = reads.run(stepped)
-        if golden and _is_scripted(case, number, stepped) and golden[number] != sums[number]:
-            rule = "The reads return the rows that the golden file recorded."
-            field = "checksums of the caches"
-            raise mismatch("store", stepped.subject, field, golden[number], sums[number], rule)
+    with opened(trial, "store") as dirty:
+        reads = TaggedReads(dirty)
+        for number, stepped in steps(trial):
+            sums[number] = got = reads.run(stepped)
+            if golden and _is_scripted(case, number, stepped) and golden[number] != got:
+                rule = "The reads return the rows that the golden file recorded."
+                field = "checksums of the caches"
+                raise mismatch("store", stepped.subject, field, golden[number], got, rule)
     return sums
 
 
@@ -157,22 +159,23 @@ def _run_forward(trial: Planned, reference: "dict[Tokens, Tensor]") -> "ForwardR
     from multikv_conformance.backends.protocol.client import EngineBackend
     from multikv_conformance.backends.protocol.forward import EngineModel
     from multikv_conformance.judges.forward import ForwardRun, compare_logits
+    from multikv_conformance.runner.stores import opened
 
     case, plan = trial.case, trial.plan
     oracle = oracle_for(case, plan)
     backend, engine = trial.candidate.backend, None
     if isinstance(backend.part, EngineBackend) and backend.part.runs_models:
         engine = EngineModel(backend.part, oracle.miniature, case.options)
-    run = ForwardRun(backend, engine, case.topology, case.options, plan, oracle, reference)
+        if backend.traits.is_narrow(case.topology):
+            raise Inapplicable("the engine's own model is held to float32, and it declares less")
     golden = (case.expect or {}).get("forward")
-    for number, stepped in steps(trial):
-        last = run.run(stepped)
-        for chunk, expected, got in zip(
-            stepped.chunks,
-            golden[number] if golden and _is_scripted(case, number, stepped) else (),
-            last,
-            strict=False,
-        ):
-            token = f"the last token of {chunk.request} at {stepped.subject}"
-            compare_logits(torch.tensor(expected), got[: len(expected)], "the golden file", token)
+    with opened(trial, "forward", engine.store if engine else None) as dirty:
+        run = ForwardRun(dirty, engine, oracle, reference)
+        for number, stepped in steps(trial):
+            last = run.run(stepped)
+            due = golden[number] if golden and _is_scripted(case, number, stepped) else ()
+            for chunk, expected, got in zip(stepped.chunks, due, last, strict=False):
+                token = f"the last token of {chunk.request} at {stepped.subject}"
+                wanted = torch.tensor(expected)
+                compare_logits(wanted, got[: len(expected)], "the golden file", token)
     return run

@@ -168,17 +168,19 @@ def _stages(candidate: Candidate, settings: Settings, level: Level) -> Iterator[
 
 
 def _arithmetic(candidate: Candidate, settings: Settings, level: Level) -> Iterator[Check]:
-    def run(named: Named) -> None:
+    def run(named: Named) -> Notes:
         from multikv_conformance.judges.arithmetic import check_arithmetic
         from multikv_conformance.runner.replay import steps
+        from multikv_conformance.runner.stores import opened
 
         trial = named.trial(candidate)
-        with _without_reproducer(trial):
-            stepped, narrows = (each for _, each in steps(trial)), not candidate.is_engine
-            check_arithmetic(candidate.backend, trial.case, trial.plan, stepped, narrows=narrows)
+        with _without_reproducer(trial), opened(trial, level) as dirty:
+            stepped = (each for _, each in steps(trial))
+            check_arithmetic(dirty, trial.case, stepped, narrows=not candidate.is_engine)
+        return trial.notes
 
     for topology, scenario in ARITHMETIC if level == "store" else ():
-        is_idle = candidate.slow or candidate.backend.part is REFERENCE
+        is_idle = candidate.is_slow(level) or candidate.backend.part is REFERENCE
         if topology in DEAR and is_idle and not settings.thorough:
             continue
         for named in usual(topology, candidate, scenario=scenario):
@@ -202,14 +204,14 @@ def _refusals(candidate: Candidate, settings: Settings, level: Level) -> Iterato
         with _without_reproducer(trial):
             check_slots_refused(candidate.backend, case.topology, case.options, trial.plan)
 
-    if level == "store" and not (candidate.slow or candidate.is_engine):
+    if level == "store" and not (candidate.is_slow(level) or candidate.is_engine):
         yield Check(candidate, "awkward", level, "overlapping-pages", overlaps)
         for named in usual(AWKWARD, candidate, scenario="short"):
             yield Check(candidate, "awkward", level, "wrong-slots", partial(slots, named))
 
 
 def _golden(candidate: Candidate, settings: Settings, level: Level) -> Iterator[Check]:
-    if settings.judge == "exact" and not candidate.slow:
+    if settings.judge == "exact" and not candidate.is_slow(level):
         for name, case in shipped_cases().items():
             if level in levels_of(case) and candidate.takes(case):
                 run = partial(golden_trial(case, candidate).run, level)
@@ -218,7 +220,7 @@ def _golden(candidate: Candidate, settings: Settings, level: Level) -> Iterator[
 
 def _generated(candidate: Candidate, settings: Settings, level: Level) -> Iterator[Check]:
     checks, examples, moves = _GENERATED.get(level, (0, 0, 0))
-    if candidate.slow:
+    if candidate.is_slow(level):
         checks = min(checks, 1) if settings.thorough else 0
     elif settings.thorough:
         checks *= 5

@@ -20,7 +20,7 @@ from multikv_conformance.cases.limits import LIMITS
 from multikv_conformance.cases.parts import parts
 from multikv_conformance.cases.pressure import PRESSURE, small_models
 from multikv_conformance.cases.scenarios import SCENARIOS
-from multikv_conformance.cases.topologies import AWKWARD, FAR_APART, ONE_TOKEN, PROMOTED
+from multikv_conformance.cases.topologies import AWKWARD, FAR_APART, ONE_TOKEN, PROMOTED, SCALED
 from multikv_conformance.declared import within
 from multikv_conformance.runner.named import Named, with_equal_pages
 from multikv_conformance.verdict.finding import Inapplicable
@@ -59,6 +59,8 @@ def named_cases(candidate: Candidate, thorough: bool, level: Level) -> Iterator[
             yield from usual(PROMOTED, candidate, scenario="chunked-prefill")
         requests = 2 if "state_slots" in candidate.limits else 1  # it runs two short ones
         yield from usual(FAR_APART, candidate, scenario="chunked-prefill", requests=requests)
+    for story in ("fork", "mixed")[candidate.is_slow(level) :] if level == "store" else ():
+        yield from usual(SCALED, candidate, scenario=story)
     rows = {name: miniature.topology for name, miniature in MINIATURES.items()}
     for row, topology in (rows if level == "forward" else rows | {"awkward": AWKWARD}).items():
         packings = _judged_packings(topology, candidate)
@@ -73,13 +75,15 @@ def named_cases(candidate: Candidate, thorough: bool, level: Level) -> Iterator[
             continue
         miniature = row if row in MINIATURES else None
         for (number, packing), scenario in product(enumerate(packings), SCENARIOS):
-            if _is_wanted(row, level, scenario, number == 0, thorough, candidate.slow):
+            if _is_wanted(row, level, scenario, number == 0, thorough, candidate.is_slow(level)):
                 yield replace(packing, scenario=scenario, miniature=miniature)
         for (number, packing), scenario in product(enumerate(packings), LIMITS):
-            if _is_limit_wanted(row, level, scenario, number, thorough) and not candidate.slow:
+            if _is_limit_wanted(row, level, scenario, number, thorough) and not candidate.is_slow(
+                level
+            ):
                 yield replace(packing, scenario=scenario)
-    yield from () if candidate.slow else _large_cases(candidate, level)
-    if level == "allocate" and not candidate.slow:
+    yield from () if candidate.is_slow(level) else _large_cases(candidate, level)
+    if level == "allocate" and not candidate.is_slow(level):
         for story in ("near-misses", "fading", "ragged"):
             yield from usual(ONE_TOKEN, candidate, scenario=story)
         yield from usual(LONG_BLOCK, candidate, scenario=LONG_KEYS, label="weak-keys")
@@ -92,7 +96,7 @@ def named_cases(candidate: Candidate, thorough: bool, level: Level) -> Iterator[
 
 def swept_cases(candidate: Candidate, level: Level) -> Iterator[tuple[str, list[Named]]]:
     """Rows of checks of many small cases. A check takes the name of its first case."""
-    if candidate.slow or level == "forward":
+    if candidate.is_slow(level) or level == "forward":
         return
     for topology in SHALLOW:
         story = {"allocate": "mixed", "store": "short"}.get(level)
@@ -120,7 +124,7 @@ def own_cases(
         return
     deep = len(topology.caches) > _FEW_CACHES
     for (number, packing), scenario in product(enumerate(packings), SCENARIOS):
-        if candidate.slow:
+        if candidate.is_slow(level):
             wanted = number == 0 and (thorough or scenario == ("short" if deep else "mixed"))
         elif deep and level != "allocate" and not thorough:
             wanted = number == 0 and scenario in ("mixed", *_LIFE_CYCLE * (level == "forward"))
@@ -169,7 +173,8 @@ def _judged_packings(topology: Topology, candidate: Candidate) -> list[Named]:
 
 
 def _inside(named: Named, candidate: Candidate) -> Iterator[Named]:
-    if named.policy in candidate.policies and named.layout in candidate.layouts:
+    is_declared = named.policy in candidate.policies and named.layout in candidate.layouts
+    if is_declared and candidate.backend.traits.takes(named.topology):
         with suppress(Inapplicable):
             yield replace(named, topology=within(named.topology, candidate.limits))
 

@@ -31,7 +31,8 @@ class Notes:
     """What a check saw on its way: behaviours, and the reasons for cases that it left out.
 
     `departures` say how a valid plan differs from its policy's. `got` and `due` hold the two
-    terms of each ratio to the reference, under `measure: subject`.
+    terms of each ratio to the reference, under `measure: subject`. `served` and `left` count a
+    store's calls, and those that it left to the reference.
     """
 
     seen: Counter[str] = field(default_factory=Counter)
@@ -40,6 +41,8 @@ class Notes:
     departures: list[str] = field(default_factory=list)
     got: Counter[str] = field(default_factory=Counter)
     due: Counter[str] = field(default_factory=Counter)
+    served: Counter[str] = field(default_factory=Counter)
+    left: Counter[str] = field(default_factory=Counter)
 
     def measure(self, measure: str, subject: str, got: int, due: int) -> None:
         self.got[f"{measure}: {subject}"] += got
@@ -52,6 +55,8 @@ class Notes:
         self.departures += other.departures
         self.got.update(other.got)
         self.due.update(other.due)
+        self.served.update(other.served)
+        self.left.update(other.left)
 
 
 class Inapplicable(Unsupported):

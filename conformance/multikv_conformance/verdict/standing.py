@@ -8,6 +8,7 @@ from typing import Literal, get_args
 from multikv_conformance.verdict.finding import Notes
 from multikv_conformance.verdict.ratios import warnings_of
 from multikv_conformance.verdict.results import Result, Run, Scope
+from multikv_conformance.verdict.serving import refusals
 from multikv_conformance.verdict.words import listed
 
 Verdict = Literal["passed", "passed, with gaps", "inconclusive", "failed"]
@@ -67,6 +68,7 @@ def _standing(scope: Scope, results: list[Result]) -> Standing:
         doubts = [*scope.doubts, *_doubts(scope, results, notes)]
         gaps += _unseen([name for name in scope.due if not notes.seen[name]])
         gaps += _skips([result for result in skipped if not result.excused], notes.skipped)
+        gaps += refusals(notes)
         skips = _skips([result for result in skipped if result.excused], Counter())
         word = "inconclusive" if doubts else "passed, with gaps" if gaps else "passed"
     return Standing(scope.backend, word, doubts, gaps, skips, scope.lacks, notes)
