@@ -56,6 +56,7 @@ def _past_capture(stream: TextIO | None) -> TextIO | None:
 @click.option("--thorough", is_flag=True, help="Every scenario under every packing.")
 @STRICT
 @click.option("--known", type=FILE, help="A file of known failures.")
+@click.option("--base", metavar="REV", help="Count the changes of the engine's checkout from here.")
 @click.option("-n", "--workers", type=click.IntRange(0, 1024), help="[default: by cores and work]")
 @click.option("--remote", multiple=True, metavar="SPEC", help="A pytest-xdist worker, as in --tx.")
 @click.option("--shard", default="1/1", metavar="I/N", callback=_shard, help="Run one part of N.")
@@ -78,6 +79,7 @@ def check(
     thorough: bool,
     strict: bool,
     known: Path | None,
+    base: str | None,
     workers: int | None,
     remote: tuple[str, ...],
     shard: tuple[int, int],
@@ -96,6 +98,7 @@ def check(
         notes += [f"skipped {reason}" for reason in left_out]
     listed = read_known_failures(known) if known else {}
     settings = Settings(tuple(selected), levels, judge, seed, thorough, cases, shard, listed)
+    settings = replace(settings, base=base)
     if traces is not None:
         settings = replace(settings, traces=str(traces.absolute()))
     if own:

@@ -7,12 +7,14 @@ from pathlib import Path
 
 import pytest
 
+from multikv_conformance.checkout.tracing import Tracer
 from multikv_conformance.runner.watch import Watch
 from multikv_conformance.suite.settings import Settings
 from multikv_conformance.suite.worker import Worker
 from multikv_contract.formats import from_json
 
 _WORKER = pytest.StashKey[Worker]()
+_TRACER = pytest.StashKey[Tracer]()
 WATCH = pytest.StashKey[Watch]()
 
 
@@ -34,6 +36,9 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
         timed = not is_engine(settings)
         config.stash[WATCH] = Watch(folder, mortal=True, timed=timed, before_debugger=None)
     watch = config.stash[WATCH]
+    if settings.reach and Path(settings.reach).is_dir():
+        tracer = config.stash[_TRACER] = Tracer(Path(settings.reach))
+        config.add_cleanup(tracer.close)
     worker = config.stash[_WORKER] = watch.call(partial(Worker, settings, shared))
     config.add_cleanup(partial(watch.call, worker.close))
     parameters = []
@@ -43,6 +48,16 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
         name = f"{check.order}-{check.case}"
         parameters.append(pytest.param(check, id=name, marks=together))
     metafunc.parametrize("check", parameters)
+    _save_lines(config)
+
+
+def pytest_runtest_teardown(item: pytest.Item) -> None:
+    _save_lines(item.config)
+
+
+def _save_lines(config: pytest.Config) -> None:
+    if _TRACER in config.stash:
+        config.stash[_TRACER].save()
 
 
 @pytest.fixture

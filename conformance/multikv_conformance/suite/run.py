@@ -8,10 +8,11 @@ import signal
 import sys
 import time
 from collections.abc import Callable, Generator, Iterable, Sequence
-from contextlib import closing
+from contextlib import AbstractContextManager, closing, nullcontext
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import pytest
@@ -24,6 +25,7 @@ from multikv_conformance.runner.death import Death, death_of
 from multikv_conformance.runner.journal import Journal
 from multikv_conformance.runner.watch import key_of
 from multikv_conformance.suite.plugin import WATCH, is_engine
+from multikv_conformance.suite.reach import Reach
 from multikv_conformance.suite.reproducers import with_reproducers
 from multikv_conformance.suite.scratch import scratch_folder
 from multikv_conformance.suite.settings import Settings
@@ -116,8 +118,8 @@ def run_suite(
     started = time.perf_counter()
     journal = Journal(supervision, timed=not is_engine(settings), before_debugger=before_debugger)
     try:
-        with closing(journal):
-            results, scopes = _results(settings, workers, remote, progress, journal)
+        with closing(journal), _lasting_folder(supervision) as folder:
+            results, scopes = _results(settings, workers, remote, progress, journal, Path(folder))
     except ProtocolError as error:
         results, scopes = [_broken_engine(settings, error)], []
     results = _shown(
@@ -127,20 +129,35 @@ def run_suite(
     return Run(results, facts, [], time.perf_counter() - started + journal.seconds, scopes)
 
 
+def _lasting_folder(supervision: Supervision | None) -> AbstractContextManager[Path | str]:
+    """A supervisor's folder outlives a crash."""
+    return nullcontext(supervision.folder) if supervision else TemporaryDirectory()
+
+
 def _results(
     settings: Settings,
     workers: int | None,
     remote: Sequence[str],
     progress: Progress,
     journal: Journal,
+    folder: Path,
 ) -> tuple[list[Result], list[Scope]]:
     with journal.loaded(partial(Worker, settings)) as lister:
         checks, scopes = journal.load(lambda: (lister.checks(), lister.scopes()))
+        sources = journal.load(lister.sources)
+    reach = Reach(sources, settings, folder / "reach")
     if workers is None:
         workers = 0 if remote else _useful_workers(checks)
     places = [_LOCAL if place == "popen" else place for place in (*remote, *["popen"] * workers)]
     if checks and not journal.deaths:
-        _run_checks(settings, places, checks, journal, progress)
+        _run_checks(reach.settings, places, checks, journal, progress)
+    distant = [place for place in places if "popen" not in place.split("//")]
+    if not checks or distant == places:
+        reach.trace_loading()
+    unmeasured = ["on remote workers"] * bool(distant) + ["in the check that crashed"] * bool(
+        journal.deaths
+    )
+    scopes = [reach.added_to(scope, unmeasured) for scope in scopes]
     return [journal.recall(check.blank) for check in checks], scopes
 
 

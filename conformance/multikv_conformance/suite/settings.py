@@ -11,7 +11,8 @@ class Settings:
     """`backends` are pairs such as ("--backend", "optimized"). `cases` and `known` are globs.
 
     `model` is a user's config as JSON text. The suite then runs on its miniature alone.
-    `traces` is a folder.
+    `traces` is a folder. `base` is a revision of the engine's checkout, and `reach` the folder
+    in which its changed lines are counted.
     """
 
     backends: tuple[tuple[str, str], ...]
@@ -24,3 +25,5 @@ class Settings:
     known: dict[str, str] = field(default_factory=dict)
     model: str | None = None
     traces: str | None = None
+    base: str | None = None
+    reach: str | None = None

@@ -5,6 +5,7 @@ import re
 from collections import Counter
 from dataclasses import replace
 from functools import cached_property
+from os import PathLike
 from pathlib import Path
 from zlib import crc32
 
@@ -39,6 +40,11 @@ class Worker:
 
     def scopes(self) -> list[Scope]:
         return self._selection.scopes()
+
+    def sources(self) -> dict[str, Path]:
+        """The folder of each backend's engine, if it declares one."""
+        declared = {c.name: getattr(c.backend.part, "source", None) for c in self._candidates}
+        return {n: Path(s).resolve() for n, s in declared.items() if isinstance(s, str | PathLike)}
 
     def run(self, check: Check) -> Result:
         candidate, blank, settings = check.candidate, check.blank, self._settings
