@@ -221,7 +221,8 @@ def _useful_workers(checks: list[Check]) -> int:
 
 def _arguments(settings: Settings, places: list[str], scratch: Path) -> list[str]:
     arguments = ["--pyargs", f"{__package__}.test_conformance", "--assert=plain", "--capture=no"]
-    arguments += ["-c", os.devnull, f"--rootdir={Path(__file__).parent}", "--noconftest"]
+    # For a remote worker, xdist refuses an argument that is a path by itself.
+    arguments += [f"-c{os.devnull}", f"--rootdir={Path(__file__).parent}", "--noconftest"]
     arguments += ["-p", f"{__package__}.plugin", "-p", "xdist.plugin"]
     # A `Watch` does the work of the first three. The last would slow each worker's exit.
     for plugin in (
