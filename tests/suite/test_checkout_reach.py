@@ -174,7 +174,9 @@ def test_a_remote_worker_is_said_to_be_unmeasured(repository, run, monkeypatch):
     (repository.root / "bin/ssh").chmod(0o755)
     monkeypatch.setenv("PATH", str(repository.root / "bin"), prepend=os.pathsep)
     repository.edit("engine/never.py", "1", "2")
-    done = run(f"{CHECK} --remote ssh=host.invalid//python={sys.executable}//chdir={repository.root}")
+    done = run(
+        f"{CHECK} --remote ssh=host.invalid//python={sys.executable}//chdir={repository.root}"
+    )
     assert gaps(done) == [
         "engine/never.py: 1 never ran",
         "what ran on remote workers was not measured",
