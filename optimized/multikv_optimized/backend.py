@@ -20,6 +20,16 @@ class OptimizedBackend:
     'optimized (numba)'
     """
 
+    page_layouts = (
+        "token_major",
+        "head_major",
+        "key_major",
+        "value_major",
+        "channel_major",
+        "history_major",
+    )
+    features = ("padding", "parts")
+
     def __init__(self, path: paths.Path | None = None) -> None:
         if path is not None and path not in paths.PATHS:
             cause = f"{path!r} is not one of {', '.join(paths.PATHS)}"

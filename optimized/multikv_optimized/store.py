@@ -27,7 +27,7 @@ from multikv_contract import (
     Unsupported,
 )
 from multikv_optimized.copies import Copier
-from multikv_optimized.kernels import geometry
+from multikv_optimized.kernels import geometry, parts, staged
 from multikv_optimized.kernels.batch import Batch, closing_tokens, pooled_runs
 from multikv_optimized.kernels.geometry import LONGEST, Rows, States
 from multikv_optimized.kernels.protocol import Kernels
@@ -35,7 +35,7 @@ from multikv_optimized.overlap import check_overlap, pool_blocks
 
 
 class PoolStore:
-    """The contract's `Store`, over the planned pages of `memory`."""
+    """The contract's `Store` and `Convolves`, over the planned pages of `memory`."""
 
     def __init__(
         self, topology: Topology, plan: Plan, index: Index, memory: Tensor, kernels: type[Kernels]
@@ -78,7 +78,9 @@ class PoolStore:
         cache = self._paged[slot].usable()
         dtype = torch.float32 if rows.dtype == torch.float32 else cache.dtype
         rows = self._new_rows(cache, rows, dtype)
-        if len(rows):
+        if len(rows) and cache.parts:
+            staged.write(self._kernels, cache, rows)
+        elif len(rows):
             self._kernels.write(cache, rows)
 
     def pool(self, slot: PagedSlot, rows: Tensor, pooling: Pooling) -> Tensor:
@@ -100,6 +102,9 @@ class PoolStore:
         runs = self._batch[pooled_runs, cache.retention.tokens_per_row, ratio, pooling.again]
         out = self._empty(len(runs), channels)
         if out.numel():
+            if cache.parts:
+                rows = parts.rounded(cache.parts, rows.view(-1, cache.head_width)).view_as(rows)
+                cache = staged.for_pooling(self._kernels, cache, pooling)
             self._kernels.pool(cache, rows, pooling, out)
         return out
 
@@ -112,14 +117,14 @@ class PoolStore:
         weights = self._given("weights", weights, (tokens, heads))
         if not heads or not 0 < dim <= cache.width:
             raise BadInput(f"need a head, and a width from 1 to {cache.width}", "queries")
-        if cache.padded and dim > cache.head_width:
-            raise Unsupported(f"{cache.name}: a key would span the padding between two heads")
         if k < 1:
             raise BadInput("must be at least 1", "k")
         out = Selection(
             self._empty(tokens, k, dtype=torch.int32), self._empty(tokens, dtype=torch.int32)
         )
         if tokens:
+            if cache.parts or (cache.scattered and dim > cache.head_width):
+                cache = staged.visible(self._kernels, cache)
             self._kernels.select(cache, queries, weights, out)
         return out
 
@@ -149,6 +154,7 @@ class PoolStore:
         selections = [self._selection(reading.selection) for reading in readings]
         out = self._empty(tokens, heads, dims.pop())
         if out.numel():
+            caches = [staged.visible(self._kernels, c) if c.parts else c for c in caches]
             read = list(zip(caches, selections, strict=True))
             self._kernels.attend(queries, read, float(scale), sinks, out)
         return out
@@ -156,13 +162,33 @@ class PoolStore:
     def taps(self, slot: RecurrentSlot, tensor: int, values: Tensor) -> Tensor:
         state = self._state(slot, tensor)
         dtype = torch.float32 if state.dtype.is_floating_point else torch.int64
-        if not state.shape:
-            raise BadInput(f"{state.name} is one number, so it has no history", "tensor")
-        shape = self._batch.tokens, prod(state.shape[:-1])
+        shape = self._batch.tokens, _channels(state)
         values = self._given("values", values, shape, state.dtype).to(dtype)
         out = self._empty(*shape, state.shape[-1] + 1, dtype=dtype)
         if out.numel():
             self._kernels.taps(state, values, out)
+        return out
+
+    def convolve(
+        self,
+        slot: RecurrentSlot,
+        tensor: int,
+        values: Tensor,
+        weight: Tensor,
+        bias: Tensor | None = None,
+        silu: bool = False,
+    ) -> Tensor:
+        state = self._state(slot, tensor)
+        channels = _channels(state)
+        if not state.dtype.is_floating_point:
+            raise Unsupported(f"{state.name}: a convolution needs a floating dtype")
+        values = self._given("values", values, (self._batch.tokens, channels))
+        weight = self._given("weight", weight, (channels, state.shape[-1] + 1))
+        if bias is not None:
+            bias = self._given("bias", bias, (channels,))
+        out = self._empty(*values.shape)
+        if out.numel():
+            self._kernels.convolve(state, values, weight, bias, bool(silu), out)
         return out
 
     def delta(
@@ -251,3 +277,9 @@ class PoolStore:
 
     def _empty(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
         return torch.empty(shape, dtype=dtype, device=self._device)
+
+
+def _channels(state: States) -> int:
+    if not state.shape:
+        raise BadInput(f"{state.name} is one number, so it has no history", "tensor")
+    return prod(state.shape[:-1])

@@ -22,6 +22,7 @@ from multikv_contract import (
     Plan,
     Pooling,
     Reading,
+    RowPart,
     Step,
     Unsupported,
     WrongIndexType,
@@ -32,7 +33,8 @@ DELTA = (2, 4, 4)
 
 
 def hybrid(backend, **options):
-    caches = latent(dtype="bfloat16"), state(((6, 3), "float32"), (DELTA, "float32"))
+    history = (6, 3), "float32"
+    caches = latent(dtype="bfloat16"), state(history, (DELTA, "float32"), history)
     return Twins(backend, *caches, **options)
 
 
@@ -40,11 +42,11 @@ def inputs_for(tokens):
     vectors = [torch.randn(tokens, 2, 4) / 2 for _ in range(3)]
     gates = [-torch.rand(tokens, 2, 1), torch.rand(tokens, 2)]
     shapes = (24,), (4, 24), (4,), (6,)
-    return [*(torch.randn(tokens, *shape) for shape in shapes), *vectors, *gates]
+    return [*(torch.randn(tokens, *shape) for shape in shapes), torch.randn(6, 4), *vectors, *gates]
 
 
 def every_operation(store, index, inputs):
-    rows, queries, weights, values, *delta = inputs
+    rows, queries, weights, values, filters, *delta = inputs
     paged, recurrent = index.resolve("latent").slot, index.resolve("state").slot
     pooled = store.pool(paged, rows, Pooling(1, again=1))
     store.write(paged, rows)
@@ -56,6 +58,7 @@ def every_operation(store, index, inputs):
         attended,
         store.taps(recurrent, 0, values),
         store.delta(recurrent, 1, *delta),
+        store.convolve(recurrent, 2, values, filters, None, True),
     ]
 
 
@@ -100,8 +103,8 @@ def test_a_captured_decode_replays_on_later_steps(triton_backend, monkeypatch):
     twins = hybrid(triton_backend)
 
     def step(lengths):
-        twins.begin(lengths)
-        inputs = inputs_for(twins.tokens)
+        twins.begin(lengths, padding=2 - len(lengths))
+        inputs = inputs_for(twins.tokens + twins.step.padding)
         return moved(inputs, twins.device), every_operation(twins.reference, twins.index, inputs)
 
     for lengths in {"a": 18, "b": 5}, {"a": 1, "b": 1}:
@@ -131,6 +134,15 @@ def test_a_captured_decode_replays_on_later_steps(triton_backend, monkeypatch):
             target.copy_(source)
         replay()
         assert_all_agree(results, expected)
+
+    # With padding, it also serves fewer requests. Their runs are fewer, so `pool` is not compared.
+    for lengths in [{"a": 1}] * 2:
+        inputs, expected = step(lengths)
+        for target, source in zip(static, inputs, strict=True):
+            target.copy_(source)
+        replay()
+        agree(results[1], expected[1], 0)
+        assert_all_agree([one[:1] for one in results[2:]], [one[:1] for one in expected[2:]])
 
 
 class Allocations(TorchDispatchMode):
@@ -165,6 +177,21 @@ def test_no_operation_copies_a_cache(backend):
         return allocations.peak
 
     assert 0 < peak(2048) < peak(1024) + 1024 * 48 / 4
+
+
+def test_decoding_parts_takes_room_for_the_blocks_in_view(backend):
+    def peak(length, **keep):
+        part = RowPart(dim=24, dtype="float8_e4m3fn", scale_group=8)
+        cache = latent(parts=(part,), row_bytes=36, **keep)
+        twins = Twins(backend, cache, memory_bytes=1 << 22, max_len=2048, reference=False)
+        twins.memory.zero_()
+        for _ in twins.steps(({"a": length - 1}, {"a": 1})):
+            queries = torch.zeros(1, 2, 24, device=twins.device)
+        with Allocations() as allocations:
+            twins.store.attend(queries, [Reading(twins.slot("latent"))], 1)
+        return allocations.peak
+
+    assert max(peak(32), peak(2048, keep="window", span=32)) < 2**16 < 2048 * 96 < peak(2048)
 
 
 def test_steps_keep_no_tensors(backend):

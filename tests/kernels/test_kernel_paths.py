@@ -62,7 +62,7 @@ def test_threads_share_every_operation(numba_backend, monkeypatch):
     from multikv_optimized.kernels.cpu import launch
 
     monkeypatch.setattr(launch, "workers_for", lambda _: 3)
-    recurrent = state(((700, 2), "float32"), ((5, 8, 40), "float32"))
+    recurrent = state(((700, 2), "float32"), ((5, 8, 40), "float32"), ((700, 2), "float32"))
     twins = Twins(numba_backend, kv(keep="window", span=60), recurrent, max_len=256)
     slot, states = twins.slot("kv"), twins.slot("state")
     for tokens in twins.steps(({"a": 130, "b": 2}, {"a": 1, "b": 1}, {"b": 7, "a": 3})):
@@ -74,6 +74,7 @@ def test_threads_share_every_operation(numba_backend, monkeypatch):
             "attend", torch.randn(tokens, 4, 17), [Reading(slot), Reading(slot, chosen)], 0.3
         )
         twins.call("taps", states, 0, torch.randn(tokens, 700))
+        twins.call("convolve", states, 2, torch.randn(tokens, 700), torch.randn(700, 3))
         vectors = [torch.randn(tokens, 5, dim) / 3 for dim in (8, 8, 40)]
         twins.call("delta", states, 1, *vectors, -torch.rand(tokens, 5, 8), torch.rand(tokens, 5))
         if tokens > 100:

@@ -1,15 +1,12 @@
-"""taps and delta, against the reference."""
+"""taps, convolve and delta, against the reference."""
+
+from itertools import product
 
 import pytest
 import torch
-from twins import FLOATS, PAGE_DTYPES, RAGGED, Twins, numbers, state
+from twins import FLOATS, PAGE_DTYPES, RAGGED, Twins, delta_inputs, numbers, state
 
-
-def delta_inputs(tokens, heads, key_dim, value_dim, decays, steepness=0.1):
-    keys = torch.nn.functional.normalize(torch.randn(tokens, heads, key_dim), dim=-1)
-    log_decay = -steepness * torch.rand(tokens, heads, decays)
-    values, beta = torch.randn(tokens, heads, value_dim), torch.rand(tokens, heads)
-    return torch.randn_like(keys), keys, values, log_decay, beta
+from multikv_contract import BadInput, Unsupported
 
 
 @pytest.mark.parametrize("dtype", [*PAGE_DTYPES, "int32", "int64"])
@@ -32,6 +29,40 @@ def test_taps_survive_a_rollback(backend, shape):
         twins.call("taps", twins.slot("state"), 0, values, tolerance=0)
         twins.allocator.rollback("a", dropped)
     twins.assert_same_bytes()
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_convolve_rounds_and_saves_as_taps_does(backend, dtype):
+    twins = Twins(backend, state(((2, 1), "int64"), ((3, 7, 3), dtype)), prefix_caching=True)
+    weight, bias = torch.randn(21, 4), torch.randn(21)
+    for tokens, options in zip(twins.steps(), product((None, bias), (False, True)), strict=True):
+        twins.call("convolve", twins.slot("state"), 1, torch.randn(tokens, 21), weight, *options)
+    twins.assert_same_bytes()
+
+
+@pytest.mark.parametrize("shape", [(2,), (5, 1), (530, 9)])
+def test_convolve_survives_a_rollback_and_extreme_sums(backend, shape):
+    twins = Twins(backend, state((shape, "float32")), draft_tokens=3)
+    channels = shape[0] if shape[1:] else 1
+    weight = torch.randn(channels, shape[-1] + 1)
+    for length, dropped, bias in (4, 3, 0.0), (13, 1, 1e4), (4, 0, -1e4), (4, 0, 1.0):
+        twins.begin({"a": length}, drafts=3)
+        inputs = torch.randn(length, channels), weight, torch.full((channels,), bias)
+        twins.call("convolve", twins.slot("state"), 0, *inputs, True)
+        twins.allocator.rollback("a", dropped)
+    twins.assert_same_bytes()
+
+
+def test_convolve_refuses_what_it_cannot_take(backend):
+    twins = Twins(backend, state(((2, 3), "int64"), ((2, 3), "float32")))
+    twins.begin({"a": 1})
+    slot, values, weight = twins.slot("state"), torch.zeros(1, 2), torch.zeros(2, 4)
+    with pytest.raises(Unsupported, match="a convolution needs a floating dtype"):
+        twins.store.convolve(slot, 0, values, weight)
+    with pytest.raises(BadInput, match=r"weight: must be \[2, 4\], not \[2, 3\]"):
+        twins.store.convolve(slot, 1, values, weight[:, :3])
+    with pytest.raises(BadInput, match=r"bias: must be \[2\], not \[1\]"):
+        twins.store.convolve(slot, 1, values, weight, torch.zeros(1))
 
 
 @pytest.mark.parametrize(

@@ -39,8 +39,8 @@ def latent(name="latent", **given):
     return LatentCache(name=name, **usual | given)
 
 
-def state(*tensors, name="state"):
-    tensors = tuple(StateTensor(shape=shape, dtype=dtype) for shape, dtype in tensors)
+def state(*tensors, name="state", transposed=False):
+    tensors = tuple(StateTensor(shape=s, dtype=d, transposed=transposed) for s, d in tensors)
     return StateCache(name=name, layer=0, block_tokens=8, tensors=tensors)
 
 
@@ -49,6 +49,13 @@ def numbers(dtype, *shape):
     if dtype in FLOATS:
         return torch.randn(shape)
     return torch.rand(shape) * 9 - (0 if dtype == "uint8" else 4)
+
+
+def delta_inputs(tokens, heads, key_dim, value_dim, decays, steepness=0.1):
+    keys = torch.nn.functional.normalize(torch.randn(tokens, heads, key_dim), dim=-1)
+    log_decay = -steepness * torch.rand(tokens, heads, decays)
+    values, beta = torch.randn(tokens, heads, value_dim), torch.rand(tokens, heads)
+    return torch.randn_like(keys), keys, values, log_decay, beta
 
 
 def moved(value, device):
@@ -116,19 +123,19 @@ class Twins:
                 size = self.plan.groups[group].block_tokens if entry.payload == "paged" else 1
                 if operation != "write":
                     read.append((entry.name, self.step.tables[group].flatten().tolist()))
-                if operation in ("write", "taps", "delta"):
+                if operation in ("write", "taps", "convolve", "delta"):
                     write.append((entry.name, (self.step.slots[group] // size).tolist()))
         return read, write
 
     def slot(self, name):
         return self.index.resolve(name).slot
 
-    def begin(self, lengths, drafts=0):
+    def begin(self, lengths, drafts=0, padding=0):
         for request in sorted(lengths.keys() - self.requests):
             self.allocator.admit(request, [ord(request[0])])
             self.requests.add(request)
         chunks = [Chunk(name, (ord(name[0]),) * count, drafts) for name, count in lengths.items()]
-        self.begin_step(self.allocator.step(chunks))
+        self.begin_step(replace(self.allocator.step(chunks), padding=padding))
 
     def begin_step(self, step):
         self.step, self.tokens = step, sum(step.ends) - sum(step.starts)
@@ -156,10 +163,14 @@ class Twins:
     def fill(self, name, rows=None):
         self.call("write", self.slot(name), self.new_rows(name) if rows is None else rows)
 
-    def call(self, operation, *arguments, tolerance=2e-5):
+    def both(self, operation, *arguments):
+        """What the store returns, and what the reference does."""
         expected = getattr(self.reference, operation)(*arguments)
         with self.checked(*self._pages_of(operation, arguments)):
-            found = getattr(self.store, operation)(*moved(list(arguments), self.device))
+            return getattr(self.store, operation)(*moved(list(arguments), self.device)), expected
+
+    def call(self, operation, *arguments, tolerance=2e-5):
+        found, expected = self.both(operation, *arguments)
         agree(found, expected, tolerance)
         return expected
 

@@ -2,12 +2,16 @@
 
 A *recipe* is a function from a batch to one such array. Every layer of a model asks for the same
 few, so each is computed once a step.
+
+Padding becomes further chunks, as long as the longest, that start at position 0, see no row and
+have no slot. So a padded decode has the arrays and the launches of a full one.
 """
 
 from collections.abc import Callable, Hashable
 from typing import Any
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
@@ -19,7 +23,10 @@ Recipe = tuple[Callable[..., Any], *tuple[Hashable, ...]]
 
 
 class Batch:
-    """`batch[recipe, *arguments]` is `recipe(batch, *arguments)`, remembered."""
+    """`batch[recipe, *arguments]` is `recipe(batch, *arguments)`, remembered.
+
+    `starts` and `ends` are the requests'. `origins`, `lengths` and the counts include the padding.
+    """
 
     def __init__(self, step: Step, index: Index) -> None:
         self.step, self.index = step, index
@@ -30,13 +37,24 @@ class Batch:
         self.lengths = self.ends - self.starts
         if min(self.starts.min(initial=0), self.lengths.min(initial=0)) < 0:
             raise BadInput("must be at least 0, and no more than ends", "starts")
-        self.chunks = len(self.starts)
+        self.origins, self.padding = self.starts, step.padding
+        if self.padding:
+            self._pad()
+        self.chunks = len(self.lengths)
         self.tokens = int(self.lengths.sum())
         self.longest_chunk = int(self.lengths.max(initial=0))
         self.longest_request = int(self.ends.max(initial=0))
         if self.longest_request > LONGEST:
             raise Unsupported(f"a request is longer than {LONGEST} tokens")
         self._made: dict[Recipe, Any] = {}
+
+    def _pad(self) -> None:
+        if not 0 < self.padding <= LONGEST:
+            raise BadInput(f"must be from 0 to {LONGEST}", "padding")
+        size = int(self.lengths.max(initial=1))
+        lengths = np.minimum(np.arange(self.padding, 0, -size), size)
+        self.origins = np.concatenate((self.starts, np.zeros_like(lengths)))
+        self.lengths = np.concatenate((self.lengths, lengths))
 
     def __getitem__(self, recipe: Recipe) -> Any:
         made = self._made.get(recipe)
@@ -70,13 +88,13 @@ def _columns(*columns: Array) -> Array:
 
 def chunk_spans(batch: Batch) -> Array:
     """[chunks, 3]: first token, number of tokens, first position."""
-    return _columns(_before(batch.lengths), batch.lengths, batch.starts)
+    return _columns(_before(batch.lengths), batch.lengths, batch.origins)
 
 
 def token_places(batch: Batch) -> Array:
     """[tokens, 3]: chunk, place in the chunk, position."""
     chunks, places = _spread(batch.lengths)
-    return _columns(chunks, places, batch.starts[chunks] + places)
+    return _columns(chunks, places, batch.origins[chunks] + places)
 
 
 def token_tiles(batch: Batch, size: int) -> Array:
@@ -102,13 +120,18 @@ def visible_rows(batch: Batch, retention: Retention) -> Array:
         oldest = positions - positions % span
     else:
         oldest = np.zeros_like(positions)
-    return _columns(oldest // tokens_per_row, (positions + 1) // tokens_per_row)
+    visible = _columns(oldest // tokens_per_row, (positions + 1) // tokens_per_row)
+    if batch.padding:
+        visible[-batch.padding :] = 0
+    return visible
 
 
 def closing_tokens(batch: Batch, tokens_per_row: int) -> Array:
     """[new rows]: the token that completes each."""
-    positions = batch[token_places,][:, 2]
-    return np.flatnonzero((positions + 1) % tokens_per_row == 0).astype(np.int32)
+    closes = (batch[token_places,][:, 2] + 1) % tokens_per_row == 0
+    if batch.padding:
+        closes[-batch.padding :] = True
+    return np.flatnonzero(closes).astype(np.int32)
 
 
 def pooled_runs(batch: Batch, tokens_per_row: int, ratio: int, again: int) -> Array:
@@ -125,24 +148,27 @@ def block_table(batch: Batch, where: Addressing) -> Array:
     field = f"tables[{where.group.value}]"
     given = batch.index.block_table_for_group(where.group)
     needed = 1 if where.one_column else -(-batch.longest_request // where.block_tokens)
-    if given is None or given.ndim != 2 or len(given) != batch.chunks or given.shape[1] < needed:
+    requests = len(batch.starts)
+    if given is None or given.ndim != 2 or len(given) != requests or given.shape[1] < needed:
         found = "none" if given is None else list(given.shape)
-        raise BadInput(f"must be at least [{batch.chunks}, {needed}], not {found}", field)
+        raise BadInput(f"must be at least [{requests}, {needed}], not {found}", field)
     table = np.zeros((batch.chunks, power_of_two(needed)), dtype=np.int32)
-    table[:, :needed] = given[:, :needed]
+    table[:requests, :needed] = given[:, :needed]
     _check_range(table, where.num_blocks, field)
     return table
 
 
 def loose_table(batch: Batch, tokens_per_row: int) -> Array:
     """[chunks, 1]: where each request's rows start among keys that no cache keeps."""
-    return _columns(_before(batch.ends // tokens_per_row))
+    table = np.zeros((batch.chunks, 1), dtype=np.int32)
+    table[: len(batch.ends), 0] = _before(batch.ends // tokens_per_row)
+    return table
 
 
 def table_of(cache: Rows) -> Recipe:
     if cache.addressing is None:
         return loose_table, cache.retention.tokens_per_row
-    return block_table, cache.addressing
+    return cache.table or (block_table, cache.addressing)
 
 
 def slot_mapping(batch: Batch, where: Addressing, slots_per_block: int) -> Array | Tensor:
@@ -151,11 +177,14 @@ def slot_mapping(batch: Batch, where: Addressing, slots_per_block: int) -> Array
     if where.group.value >= len(batch.step.slots):
         raise BadInput("is missing", field)
     slots = batch.step.slots[where.group.value]
-    if tuple(slots.shape) != (batch.tokens,):
-        raise BadInput(f"must be [{batch.tokens}], not {list(slots.shape)}", field)
+    if tuple(slots.shape) != (tokens := batch.tokens - batch.padding,):
+        raise BadInput(f"must be [{tokens}], not {list(slots.shape)}", field)
     if isinstance(slots, Tensor) and not slots.is_cpu:
+        slots = torch.nn.functional.pad(slots, (0, batch.padding)) if batch.padding else slots
         return slots.long().contiguous()
     array = np.ascontiguousarray(slots.numpy() if isinstance(slots, Tensor) else slots, np.int64)
+    if batch.padding:
+        array = np.concatenate((array, np.zeros(batch.padding, np.int64)))
     _check_range(array, where.num_blocks * slots_per_block, field)
     return array
 

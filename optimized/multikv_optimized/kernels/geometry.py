@@ -1,8 +1,8 @@
 """Where a cache's numbers stand in the pool. Every stride here is in bytes."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import prod
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,9 +15,11 @@ from multikv_contract import (
     KvCache,
     Page,
     PagedCache,
+    RowPart,
     StateCache,
     Unsupported,
 )
+from multikv_optimized.kernels.parts import number_bytes, scale_bytes
 
 LONGEST = 2**30
 """Kernels count tokens and rows in 32 bits, so a request may be no longer than this."""
@@ -47,6 +49,8 @@ class Rows:
         table[j // block_rows] * block_stride + j % block_rows * row_stride + h * head_stride
 
     Keys that no cache keeps have no `addressing`: each request's rows then count as one long block.
+    A cache with `parts` is reached only through its `sections`, which are rows of bytes: one, or
+    with `scales_last` the numbers and the scales. `table` is a recipe in the place of the group's.
     """
 
     name: str
@@ -56,11 +60,15 @@ class Rows:
     retention: Retention
     block_rows: int
     block_stride: int
+    row_stride: int
     head_stride: int
     heads: int
     key_dim: int
     value_dim: int | None
     flaw: str | None = None
+    parts: tuple[RowPart, ...] = ()
+    sections: tuple["Rows", ...] = ()
+    table: Any = None
 
     @property
     def head_width(self) -> int:
@@ -72,18 +80,18 @@ class Rows:
         return self.heads * self.head_width
 
     @property
-    def row_stride(self) -> int:
-        return self.heads * self.head_stride
-
-    @property
-    def padded(self) -> bool:
-        """Whether unused bytes stand between the heads of a row."""
+    def scattered(self) -> bool:
+        """Whether other bytes stand between the heads of a row."""
         return self.heads > 1 and self.head_stride != self.head_width * self.dtype.itemsize
 
     @property
     def paged_by(self) -> Addressing:
         assert self.addressing is not None
         return self.addressing
+
+    def as_bytes(self, used: int) -> "Rows":
+        """The first `used` bytes of each head."""
+        return replace(self, dtype=torch.uint8, key_dim=used, value_dim=None)
 
     def usable(self) -> "Rows":
         if self.flaw:
@@ -101,6 +109,12 @@ class States:
     addressing: Addressing
     block_stride: int
     shape: tuple[int, ...]
+    transposed: bool
+
+    @property
+    def last_stride(self) -> int:
+        """The numbers between two neighbours along the last axis."""
+        return self.shape[-2] if self.transposed else 1
 
 
 def addressing(group_id: GroupId, group: Group, num_blocks: int) -> Addressing:
@@ -108,38 +122,52 @@ def addressing(group_id: GroupId, group: Group, num_blocks: int) -> Addressing:
 
 
 def paged_rows(cache: PagedCache, page: Page, where: Addressing, memory: Tensor) -> Rows:
-    dtype: torch.dtype = getattr(torch, cache.dtype)
-    heads, key_dim, value_dim = (
-        (cache.heads, cache.key_dim, cache.value_dim)
+    dtype: torch.dtype = torch.float32 if cache.parts else getattr(torch, cache.dtype)
+    heads, key_dim, value_dim, head_major = (
+        (cache.heads, cache.key_dim, cache.value_dim, cache.head_major)
         if isinstance(cache, KvCache)
-        else (1, cache.dim, None)
+        else (1, cache.dim, None, False)
     )
-    head_bytes = (key_dim + (value_dim or 0)) * dtype.itemsize
-    head_stride = cache.row_bytes or head_bytes
+    numbers = sum(map(number_bytes, cache.parts)) or (key_dim + (value_dim or 0)) * dtype.itemsize
+    scales = sum(map(scale_bytes, cache.parts))
+    room = cache.row_bytes or numbers
     block_rows, leftover = divmod(where.block_tokens, cache.tokens_per_row)
-    _check_content(cache.name, page, block_rows * heads * head_stride)
+    _check_content(cache.name, page, block_rows * heads * room)
     flaw = None
-    if head_stride < head_bytes:
-        flaw = f"row_bytes is {head_stride}, and a row's numbers take {head_bytes}"
+    if room < numbers + scales:
+        flaw = f"row_bytes is {room}, and a row's numbers take {numbers + scales}"
     elif leftover:
         flaw = (
             f"a block of {where.block_tokens} tokens is not a whole number of rows "
             f"of {cache.tokens_per_row} tokens"
         )
-    return Rows(
-        name=cache.name,
-        data=memory[page.offset :],
-        dtype=dtype,
-        addressing=where,
-        retention=Retention(cache.keep, min(cache.span or 0, LONGEST), cache.tokens_per_row),
-        block_rows=block_rows,
-        block_stride=page.stride,
-        head_stride=head_stride,
-        heads=heads,
-        key_dim=key_dim,
-        value_dim=value_dim,
-        flaw=flaw,
-    )
+
+    def laid_out(skipped: int, pitch: int) -> Rows:
+        """Heads of `pitch` bytes each, after `skipped` bytes for each head of the page."""
+        return Rows(
+            name=cache.name,
+            data=memory[page.offset + skipped * block_rows * heads :],
+            dtype=dtype,
+            addressing=where,
+            retention=Retention(cache.keep, min(cache.span or 0, LONGEST), cache.tokens_per_row),
+            block_rows=block_rows,
+            block_stride=page.stride,
+            row_stride=pitch if head_major else heads * pitch,
+            head_stride=block_rows * pitch if head_major else pitch,
+            heads=heads,
+            key_dim=key_dim,
+            value_dim=value_dim,
+            flaw=flaw,
+        )
+
+    rows = laid_out(0, room)
+    if not cache.parts:
+        return rows
+    sections: tuple[Rows, ...] = (rows.as_bytes(numbers + scales),)
+    if cache.scales_last:
+        front, back = laid_out(0, numbers), laid_out(numbers, room - numbers)
+        sections = front.as_bytes(numbers), back.as_bytes(scales)
+    return replace(rows, parts=cache.parts, sections=sections)
 
 
 def loose_rows(rows: Tensor, tokens_per_row: int) -> Rows:
@@ -153,6 +181,7 @@ def loose_rows(rows: Tensor, tokens_per_row: int) -> Rows:
         retention=Retention("all", 0, tokens_per_row),
         block_rows=LONGEST,
         block_stride=4 * width,
+        row_stride=4 * width,
         head_stride=4 * width,
         heads=1,
         key_dim=width,
@@ -165,7 +194,9 @@ def state_tensors(cache: StateCache, page: Page, where: Addressing, memory: Tens
     for number, tensor in enumerate(cache.tensors):
         dtype: torch.dtype = getattr(torch, tensor.dtype)
         name, data = f"{cache.name}, tensor {number}", memory[page.offset + used :]
-        tensors.append(States(name, data, dtype, where, page.stride, tensor.shape))
+        tensors.append(
+            States(name, data, dtype, where, page.stride, tensor.shape, tensor.transposed)
+        )
         used += prod(tensor.shape) * dtype.itemsize
     _check_content(cache.name, page, used)
     return tensors

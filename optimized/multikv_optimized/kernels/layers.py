@@ -4,7 +4,8 @@ They stand in for whole models where only the shapes matter, as in compiling.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import cast
 
 import torch
 
@@ -12,6 +13,7 @@ from multikv_contract import (
     Backend,
     Cache,
     Chunk,
+    Convolves,
     Dtype,
     Index,
     KvCache,
@@ -20,6 +22,7 @@ from multikv_contract import (
     Pooled,
     Pooling,
     Reading,
+    RowPart,
     StateCache,
     StateTensor,
     Step,
@@ -64,7 +67,12 @@ class Calls:
                 vectors, decay = self.new(heads, dim), self.new(heads, dim if per_channel else 1)
                 self.store.delta(slot, number, vectors, vectors, vectors, decay, self.new(heads))
             else:
-                self.store.taps(slot, number, self.new(tensor.shape[0]))
+                values, (channels, history) = self.new(tensor.shape[0]), tensor.shape
+                self.store.taps(slot, number, values)
+                if "float" in tensor.dtype:
+                    weight = torch.zeros(channels, history + 1)
+                    bias = None if per_channel else torch.zeros(channels)
+                    cast(Convolves, self.store).convolve(slot, number, values, weight, bias, True)
 
 
 @dataclass(frozen=True)
@@ -233,17 +241,44 @@ def dense_latent(name: str, dtype: Dtype, queries: torch.dtype) -> Layer:
     return Layer(name, queries, (_latent("latent", 576, dtype, 64),), mix)
 
 
+def turned(layer: Layer) -> Layer:
+    """With head-major pages and transposed states."""
+
+    def turn(cache: Cache) -> Cache:
+        if isinstance(cache, StateCache):
+            return replace(cache, tensors=tuple(replace(t, transposed=True) for t in cache.tensors))
+        return replace(cache, head_major=True) if isinstance(cache, KvCache) else cache
+
+    return replace(layer, name=f"{layer.name}, turned", caches=tuple(map(turn, layer.caches)))
+
+
+def scaled(layer: Layer, name: str, row_bytes: int, *parts: RowPart) -> Layer:
+    """With one cache's rows in parts, and their scales last."""
+    caches = (
+        replace(cache, parts=parts, row_bytes=row_bytes, scales_last=True)
+        if isinstance(cache, LatentCache) and cache.name == name
+        else cache
+        for cache in layer.caches
+    )
+    return replace(layer, name=f"{layer.name}, scaled {name}", caches=tuple(caches))
+
+
+_GLM = glm("GLM-5.3-Flash", "bfloat16", 64, heads=64, dim=512, index=128, k=512, state=(64, 128))
+_QWEN = qwen("Qwen3.8-Flash-Next", "bfloat16", 16, 24, 256, (4, 128), 512, (10240, 48, 128))
+_DEEPSEEK = deepseek("DeepSeek-V4-Flash", "float8_e4m3fn", 64, 64, 512, (64, 128), 512, heavy=128)
+_EXPONENTS = RowPart(dim=448, dtype="float8_e4m3fn", scale_group=64, scale="exponent")
 LAYERS = (
     glm("glm-miniature", "float32", 6, heads=4, dim=32, index=8, k=4, state=(2, 16)),
     qwen("qwen-miniature", "float32", 4, heads=4, dim=16, index=(32, 12), k=4, state=(48, 2, 12)),
     deepseek("deepseek-miniature", "float32", 4, heads=4, dim=16, index=(32, 8), k=4, heavy=16),
-    glm("GLM-5.3-Flash", "bfloat16", 64, heads=64, dim=512, index=128, k=512, state=(64, 128)),
-    qwen("Qwen3.8-Flash-Next", "bfloat16", 16, 24, 256, (4, 128), k=512, state=(10240, 48, 128)),
-    deepseek("DeepSeek-V4-Flash", "float8_e4m3fn", 64, 64, 512, (64, 128), k=512, heavy=128),
+    *(_GLM, turned(_GLM), _QWEN, turned(_QWEN), _DEEPSEEK),
+    scaled(_DEEPSEEK, "rows", 584, _EXPONENTS, RowPart(dim=64, dtype="bfloat16")),
+    scaled(_DEEPSEEK, "keys", 132, RowPart(dim=128, dtype="float8_e4m3fn", scale_group=128)),
     dense_latent("DeepSeek-V3", "bfloat16", torch.bfloat16),
     dense_latent("DeepSeek-V3, float32 queries", "bfloat16", torch.float32),
     dense_latent("DeepSeek-V3, float32", "float32", torch.float32),
     llama("Llama-3.1-8B", "bfloat16"),
+    turned(llama("Llama-3.1-8B", "bfloat16")),
     llama("Llama-3.1-8B, float32", "float32"),
     llama("Llama-3.1-8B, float16", "float16"),
     llama("Llama-3.1-8B, e5m2", "float8_e5m2"),

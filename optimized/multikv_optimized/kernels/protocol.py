@@ -6,7 +6,7 @@ from typing import NamedTuple, Protocol
 from torch import Tensor
 
 from multikv_contract import Pooling, Selection
-from multikv_optimized.kernels.batch import Batch
+from multikv_optimized.kernels.batch import Batch, Recipe
 from multikv_optimized.kernels.geometry import Rows, States
 
 
@@ -29,6 +29,9 @@ class Kernels(Protocol):
 
     def begin(self, batch: Batch) -> None:
         """Makes this the batch that the operations work on."""
+
+    def array(self, recipe: Recipe) -> Tensor:
+        """One of the batch's arrays, on the pool's device."""
 
     def copy(self, moves: Sequence[Move]) -> None:
         """No move writes bytes that another reads or writes."""
@@ -53,6 +56,17 @@ class Kernels(Protocol):
 
     def taps(self, state: States, values: Tensor, out: Tensor) -> None:
         """`values` are already rounded. They and `out` are int64 for a state of integers."""
+
+    def convolve(
+        self,
+        state: States,
+        values: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        silu: bool,
+        out: Tensor,
+    ) -> None:
+        """`values` are not yet rounded."""
 
     def delta(
         self,

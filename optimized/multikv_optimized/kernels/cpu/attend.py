@@ -72,7 +72,7 @@ class Attend(NamedTuple):
 def scratch_bytes(heads: int, queries: int, band: int, key_dim: int, value_dim: int) -> int:
     """What a worker needs for this many queries on each head of the cache."""
     widths = key_dim + value_dim + 4 * LANES
-    lists = 8 * (3 * TILE_ROWS + STREAM_WORDS)
+    lists = 8 * (4 * TILE_ROWS + STREAM_WORDS)
     return (
         4 * ((heads * (queries + band) + TILE_ROWS) * widths + band * (TILE_ROWS + LANES)) + lists
     )
@@ -152,7 +152,8 @@ def attend(record: Any, worker: int, workers: int) -> None:
     rows = longs(address_of(fading, a.band * LANES))
     ahead = longs(address_of(rows, TILE_ROWS))
     unpacked_rows = longs(address_of(ahead, TILE_ROWS))
-    stream = longs(address_of(unpacked_rows, TILE_ROWS))
+    heads_ahead = longs(address_of(unpacked_rows, TILE_ROWS))
+    stream = longs(address_of(heads_ahead, TILE_ROWS))
     queries = floats(address_of(stream, STREAM_WORDS))
     sums = floats(address_of(queries, most * key_width))
     norms = floats(address_of(sums, most * value_width))
@@ -199,6 +200,10 @@ def attend(record: Any, worker: int, workers: int) -> None:
             for head in range(heads):
                 source, keys_at = rows, head * a.pages.head_stride
                 values_at = keys_at + a.value_offset
+                if a.pages.head_stride > a.pages.row_stride:  # head-major: a stream for each head
+                    for number in range(a.tile_rows):
+                        heads_ahead[number] = ahead[number] + keys_at
+                    start_stream(stream, heads_ahead, coming, a.pages.row_stride, numbers // heads)
                 if a.unpacks:
                     unpack(a.pages, rows, count, keys_at, a.key_dim, unpacked, unpacked_stride)
                     if own_values:

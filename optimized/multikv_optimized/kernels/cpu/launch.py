@@ -11,7 +11,7 @@ from torch import Tensor
 from multikv_contract import BadInput, Pooling, Selection
 from multikv_optimized.kernels import batch as recipes
 from multikv_optimized.kernels.batch import Batch, Recipe
-from multikv_optimized.kernels.cpu import attend, rows, select, states
+from multikv_optimized.kernels.cpu import attend, history, rows, select, states
 from multikv_optimized.kernels.cpu.codec import converter
 from multikv_optimized.kernels.cpu.native import workers_for
 from multikv_optimized.kernels.cpu.products import BANDS, ROW_UNIT, TILE_ROWS, Band, mixer, scorer
@@ -49,7 +49,8 @@ def _ask_for_huge_pages(out: Tensor) -> None:
 
 
 def _tile_rows(cache: Rows) -> int:
-    fitting = _TILE_BYTES // cache.row_stride // ROW_UNIT * ROW_UNIT
+    row_bytes = cache.heads * min(cache.row_stride, cache.head_stride)
+    fitting = _TILE_BYTES // row_bytes // ROW_UNIT * ROW_UNIT
     return max(ROW_UNIT, min(fitting, TILE_ROWS))
 
 
@@ -74,6 +75,9 @@ class NumbaKernels:
     def begin(self, batch: Batch) -> None:
         self._batch = batch
 
+    def array(self, recipe: Recipe) -> Tensor:
+        return torch.from_numpy(self._batch[recipe])
+
     def copy(self, moves: Sequence[Move]) -> None:
         table = np.array(moves, dtype=np.int64).reshape(-1, 3)
         workers = workers_for(int(table[:, 2].sum()))
@@ -81,7 +85,7 @@ class NumbaKernels:
 
     def write(self, cache: Rows, new_rows: Tensor) -> None:
         where, tokens_per_row = cache.paged_by, cache.retention.tokens_per_row
-        pieces = cache.heads if cache.padded else 1
+        pieces = cache.heads if cache.scattered else 1
         rows.write(
             workers_for(new_rows.nbytes),
             *(cache.data.data_ptr(), where.block_tokens, tokens_per_row),
@@ -186,13 +190,32 @@ class NumbaKernels:
         )
 
     def taps(self, state: States, values: Tensor, out: Tensor) -> None:
-        history = state.shape[-1]
         workers = workers_for(out.nbytes)
-        states.taps(
+        history.taps(
             workers,
             *self._state(state, out.dtype),
-            *(values.shape[1], history, out.itemsize // 4, values.data_ptr(), out.data_ptr()),
-            *self._scratch(workers, states.TAP_CHANNELS * history * out.itemsize),
+            *(values.shape[1], state.shape[-1], state.last_stride, out.itemsize // 4),
+            *(values.data_ptr(), out.data_ptr()),
+            *self._scratch(workers, history.CHANNELS * state.shape[-1] * out.itemsize),
+        )
+
+    def convolve(
+        self,
+        state: States,
+        values: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        silu: bool,
+        out: Tensor,
+    ) -> None:
+        workers = workers_for(out.nbytes * weight.shape[1])
+        history.convolve(
+            workers,
+            *self._state(state, torch.float32),
+            *(values.shape[1], state.shape[-1], state.last_stride),
+            *(values.data_ptr(), weight.data_ptr(), 0 if bias is None else bias.data_ptr()),
+            *(silu, out.data_ptr()),
+            *self._scratch(workers, history.convolve_scratch_bytes(state.shape[-1])),
         )
 
     def delta(
@@ -211,7 +234,8 @@ class NumbaKernels:
             workers,
             *self._state(state, torch.float32),
             *(heads, key_dim, value_dim, log_decay.shape[2]),
-            state.dtype == torch.float32 and value_dim % states.STRIP == 0,
+            state.transposed,
+            state.dtype == torch.float32 and value_dim % states.STRIP == 0 and not state.transposed,
             *(tensor.data_ptr() for tensor in (queries, keys, values, log_decay, beta, out)),
             *self._scratch(workers, states.delta_scratch_bytes(key_dim, value_dim)),
         )

@@ -1,10 +1,11 @@
-"""The two operations on recurrent states: a convolution's history, and the gated delta rule."""
+"""The gated delta rule."""
 
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from multikv_optimized.kernels.cpu.native import inline, kernel
+from multikv_optimized.kernels.cpu.transpose import transpose
 from multikv_optimized.kernels.cpu.vectors import (
     LANES,
     QUAD,
@@ -17,7 +18,6 @@ from multikv_optimized.kernels.cpu.vectors import (
     copy_bytes,
     exp,
     floats,
-    ints,
     load,
     multiply,
     multiply_add,
@@ -27,8 +27,6 @@ from multikv_optimized.kernels.cpu.vectors import (
     store,
 )
 
-TAP_CHANNELS = 512
-"""A task takes this many channels, so that their history stays in the first-level cache."""
 STRIP = 4 * LANES
 _TOKENS = 32
 
@@ -47,68 +45,13 @@ class State(NamedTuple):
     chunks: int
 
 
-class Taps(NamedTuple):
-    state: State
-    channels: int
-    history: int
-    words: int  # a number is one 32-bit word, or two
-    values: Ints
-    out: Ints
-    scratch: int
-    scratch_bytes: int
-
-
-@inline
-def _restride(target: Any, pitch: int, source: Any, source_pitch: int, count: int) -> None:
-    for number in range(count):
-        target[number * pitch] = source[number * source_pitch]
-
-
-@kernel(Taps)
-def taps(record: Any, worker: int, workers: int) -> None:
-    a = record[0]
-    state, kept, window = a.state, a.history * a.words, (a.history + 1) * a.words
-    saved = ints(a.scratch + worker * a.scratch_bytes)
-    tiles = (a.channels + TAP_CHANNELS - 1) // TAP_CHANNELS
-    for task in range(worker, state.chunks * tiles, workers):
-        chunk, channel = task // tiles, task % tiles * TAP_CHANNELS
-        count = min(a.channels - channel, TAP_CHANNELS)
-        data = state.data + channel * a.history * state.itemsize
-        if state.spans[3 * chunk + 2] == 0:
-            clear_bytes(address_of(saved, 0), 4 * count * kept)
-        else:
-            page = data + state.table[chunk] * state.block_stride
-            call(state.decode, address_of(saved, 0), page, count * a.history)
-        first = state.spans[3 * chunk]
-        for token in range(first, first + state.spans[3 * chunk + 1]):
-            place = token * a.channels + channel
-            out = address_of(a.out, place * window)
-            if token == first:
-                for word in range(kept):
-                    _restride(
-                        ints(out + 4 * word), window, ints(address_of(saved, word)), kept, count
-                    )
-            else:
-                # The windows of the token before, moved down by one number, are all but the newest.
-                before = out - 4 * a.channels * window
-                copy_bytes(out, before + 4 * a.words, 4 * (count * window - a.words))
-            for word in range(a.words):
-                newest = ints(address_of(a.values, place * a.words + word))
-                _restride(ints(out + 4 * (kept + word)), window, newest, a.words, count)
-            if state.slots[token] != 0:
-                for word in range(kept):
-                    newer = ints(out + 4 * (a.words + word))
-                    _restride(ints(address_of(saved, word)), kept, newer, window, count)
-                page = data + state.slots[token] * state.block_stride
-                call(state.encode, page, address_of(saved, 0), count * a.history)
-
-
 class Delta(NamedTuple):
     state: State
     heads: int
     key_dim: int
     value_dim: int
     decays: int
+    transposed: int
     in_place: int  # whether pages are float32 in whole strips, and so need no converting
     queries: Floats
     keys: Floats
@@ -121,7 +64,8 @@ class Delta(NamedTuple):
 
 
 def delta_scratch_bytes(key_dim: int, value_dim: int) -> int:
-    return 4 * ((key_dim + 2) * (value_dim + STRIP) + _TOKENS * (3 * (key_dim + LANES) + LANES))
+    prepared = _TOKENS * (3 * (key_dim + LANES) + LANES)
+    return 4 * ((key_dim + 2) * (value_dim + STRIP) + prepared + STRIP * key_dim)
 
 
 @inline
@@ -190,6 +134,31 @@ def _plus(total: Any, number: float, strip: Any) -> Any:
     )
 
 
+@inline
+def _read_strip(a: Any, page: int, count: int, strip: Any, turned: Any) -> None:
+    """Decodes `count` columns of a head's state. `turned` is room for them."""
+    state = a.state
+    if a.transposed:
+        call(state.decode, address_of(turned, 0), page, count * a.key_dim)
+        transpose(strip, STRIP, turned, a.key_dim, count, a.key_dim)
+        return
+    for key in range(a.key_dim):
+        source = page + key * a.value_dim * state.itemsize
+        call(state.decode, address_of(strip, key * STRIP), source, count)
+
+
+@inline
+def _save_strip(a: Any, page: int, count: int, strip: Any, turned: Any) -> None:
+    state = a.state
+    if a.transposed:
+        transpose(turned, a.key_dim, strip, STRIP, a.key_dim, count)
+        call(state.encode, page, address_of(turned, 0), count * a.key_dim)
+        return
+    for key in range(a.key_dim):
+        target = page + key * a.value_dim * state.itemsize
+        call(state.encode, target, address_of(strip, key * STRIP), count)
+
+
 @kernel(Delta)
 def delta(record: Any, worker: int, workers: int) -> None:
     """Columns of the state never meet, so a strip of them crosses many tokens while it is in cache.
@@ -204,7 +173,8 @@ def delta(record: Any, worker: int, workers: int) -> None:
     row = floats(address_of(strips, key_dim * round_up(a.value_dim, STRIP)))
     prepared, pitch = floats(address_of(row, STRIP)), 3 * room + LANES
     clear_bytes(address_of(row, 0), 4 * (STRIP + _TOKENS * pitch))
-    row_bytes, zero = a.value_dim * state.itemsize, splat(0.0)
+    turned, zero = floats(address_of(prepared, _TOKENS * pitch)), splat(0.0)
+    column_stride = key_dim if a.transposed else 1
 
     for task in range(worker, state.chunks * a.heads, workers):
         chunk, head = task // a.heads, task % a.heads
@@ -217,7 +187,8 @@ def delta(record: Any, worker: int, workers: int) -> None:
                 _prepare(a, token * a.heads + head, room, factors)
             for column in range(0, a.value_dim, STRIP):
                 count = min(a.value_dim - column, STRIP)
-                data = state.data + head * key_dim * row_bytes + column * state.itemsize
+                corner = head * key_dim * a.value_dim + column * column_stride
+                data = state.data + corner * state.itemsize
                 own = floats(address_of(strips, column * key_dim))
                 # In place, the state stays in the page that it was last saved in.
                 block = state.table[chunk] + 0 if first == begin else state.slots[first - 1]
@@ -228,9 +199,7 @@ def delta(record: Any, worker: int, workers: int) -> None:
                     old, old_pitch = floats(data + block * state.block_stride), a.value_dim
                 elif first == begin:
                     clear_bytes(address_of(own, 0), 4 * key_dim * STRIP)
-                    for key in range(key_dim):
-                        source = data + block * state.block_stride + key * row_bytes
-                        call(state.decode, address_of(own, key * STRIP), source, count)
+                    _read_strip(a, data + block * state.block_stride, count, own, turned)
 
                 for token in range(first, stop):
                     place, slot = token * a.heads + head, state.slots[token]
@@ -264,6 +233,4 @@ def delta(record: Any, worker: int, workers: int) -> None:
                         _store_strip(row, 0, result)
                         copy_bytes(address_of(a.out, at), address_of(row, 0), 4 * count)
                     if slot != 0 and not a.in_place:
-                        for key in range(key_dim):
-                            source = address_of(own, key * STRIP)
-                            call(state.encode, page + key * row_bytes, source, count)
+                        _save_strip(a, page, count, own, turned)

@@ -33,6 +33,7 @@ def attend(
     scale: tl.tensor,
     BLOCK_ROWS: tl.constexpr,
     HEADS: tl.constexpr,
+    ROW_STRIDE: tl.constexpr,
     HEAD_STRIDE: tl.constexpr,
     GROUP: tl.constexpr,
     KEY_DIM: tl.constexpr,
@@ -108,7 +109,7 @@ def attend(
             seen = live[:, None]
         else:
             seen = live[:, None] & (rows[:, None] >= lows) & (rows[:, None] < highs)
-        offsets = row_offsets(table, rows, live, block_stride, BLOCK_ROWS, HEADS * HEAD_STRIDE)
+        offsets = row_offsets(table, rows, live, block_stride, BLOCK_ROWS, ROW_STRIDE)
         found, live = data + offsets[:, None], live[:, None]
         keys = operand(tl.load(found + front, mask=live & (front < KEY_DIM), other=0), FP8, DOT)
         scores = tl.full((ROWS, QUERIES), 0.0, tl.float32)

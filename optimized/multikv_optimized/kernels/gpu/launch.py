@@ -11,45 +11,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from multikv_contract import Pooling, Selection, Unsupported
+from multikv_contract import Pooling, Selection
 from multikv_optimized.kernels import batch as recipes
-from multikv_optimized.kernels.batch import Batch, power_of_two
-from multikv_optimized.kernels.floats import LAYOUTS
+from multikv_optimized.kernels.batch import Batch, Recipe, power_of_two
 from multikv_optimized.kernels.geometry import Rows, States
-from multikv_optimized.kernels.gpu import attend, rows, select, states, tiles
+from multikv_optimized.kernels.gpu import attend, history, rows, select, states, tiles
+from multikv_optimized.kernels.gpu.arguments import page_heads, pages, raw, writing
 from multikv_optimized.kernels.gpu.staging import Staging, upload
 from multikv_optimized.kernels.protocol import Move
 from multikv_optimized.sizes import ceil_div
-
-_FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
-
-
-def _raw(tensor: Tensor) -> Tensor:
-    return tensor.view(torch.uint8) if tensor.dtype in _FP8 else tensor
-
-
-def _pages(cache: Rows | States) -> dict[str, Any]:
-    """The arguments with which every kernel reads a cache."""
-    size, data = cache.dtype.itemsize, cache.data
-    head_stride = cache.head_stride if isinstance(cache, Rows) else 0
-    if any(bytes_ % size for bytes_ in (data.storage_offset(), cache.block_stride, head_stride)):
-        raise Unsupported(f"{cache.name}: its pages or rows do not start at multiples of {size}")
-    return {
-        "data": _raw(data[: len(data) // size * size].view(cache.dtype)),
-        "block_stride": cache.block_stride // size,
-        "FP8": LAYOUTS[cache.dtype].mantissa if cache.dtype in _FP8 else 0,
-    }
-
-
-def _writing(cache: Rows | States) -> dict[str, int]:
-    """The further arguments of a kernel that writes a cache."""
-    where = cache.paged_by if isinstance(cache, Rows) else cache.addressing
-    overflow = LAYOUTS[cache.dtype].overflow if cache.dtype in _FP8 else 0
-    return {"num_blocks": where.num_blocks, "OVERFLOW": overflow}
-
-
-def _heads(cache: Rows) -> dict[str, int]:
-    return {"HEADS": cache.heads, "HEAD_STRIDE": cache.head_stride // cache.dtype.itemsize}
 
 
 class TritonKernels:
@@ -62,6 +32,9 @@ class TritonKernels:
     def begin(self, batch: Batch) -> None:
         self._batch = batch
         self._staged.begin(batch)
+
+    def array(self, recipe: Recipe) -> Tensor:
+        return self._staged[recipe]
 
     def copy(self, moves: Sequence[Move]) -> None:
         table, memory = np.array(moves, dtype=np.int64), self._memory
@@ -87,8 +60,8 @@ class TritonKernels:
         rows.write(
             ceil_div(len(new_rows), tile_rows),
             ceil_div(cache.width, tile_columns),
-            **_pages(cache) | _writing(cache) | _heads(cache),
-            rows=_raw(new_rows),
+            **pages(cache) | writing(cache) | page_heads(cache),
+            rows=raw(new_rows),
             closing_tokens=self._staged[recipes.closing_tokens, tokens_per_row],
             slots=self._staged[recipes.slot_mapping, where, where.block_tokens],
             count=len(new_rows),
@@ -108,9 +81,9 @@ class TritonKernels:
         rows.pool(
             ceil_div(count, tile["RUNS"]),
             ceil_div(channels, tile["COLUMNS"]),
-            **self._reading(cache) | _heads(cache) | tile,
+            **self._reading(cache) | page_heads(cache) | tile,
             out=out,
-            rows=_raw(new_rows),
+            rows=raw(new_rows),
             runs=self._staged[runs],
             bias=bias,
             count=count,
@@ -213,7 +186,7 @@ class TritonKernels:
         most_rows = self._most_rows(cache) if chosen is None else chosen.rows.shape[1]
         asking = tile_tokens * min(group, tile["GROUP_TILE"])
         least_rows = tiles.least_rows(cache, asking, queries.itemsize, value_dim)
-        arguments = self._reading(cache) | _heads(cache) | tile
+        arguments = self._reading(cache) | page_heads(cache) | tile
         arguments.update(
             queries=queries,
             tiles=token_tiles,
@@ -233,26 +206,18 @@ class TritonKernels:
         return programs, splits, arguments
 
     def taps(self, state: States, values: Tensor, out: Tensor) -> None:
-        (tokens, channels), history = values.shape, state.shape[-1]
-        tile_tokens, columns = tiles.flat(channels * (history + 1))
-        shared = _pages(state) | {"tokens": tokens, "CHANNELS": channels, "HISTORY": history}
-        shared |= {"TOKENS": tile_tokens, "COLUMNS": columns, "num_warps": 8}
-        states.read_taps(
-            ceil_div(tokens, tile_tokens),
-            ceil_div(channels * (history + 1), columns),
-            **shared,
-            out=out,
-            values=values,
-            table=self._staged[recipes.block_table, state.addressing],
-            places=self._staged[recipes.token_places,],
-        )
-        states.save_taps(
-            ceil_div(tokens, tile_tokens),
-            ceil_div(channels * history, columns),
-            **shared | _writing(state),
-            taps=out,
-            slots=self._staged[recipes.slot_mapping, state.addressing, 1],
-        )
+        history.run_taps(self._staged, state, values, out)
+
+    def convolve(
+        self,
+        state: States,
+        values: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        silu: bool,
+        out: Tensor,
+    ) -> None:
+        history.run_convolution(self._staged, state, values, weight, bias, silu, out)
 
     def delta(
         self,
@@ -267,7 +232,7 @@ class TritonKernels:
         heads, key_dim, value_dim = state.shape
         inputs = {"queries": queries, "keys": keys, "log_decay": log_decay}
         shared = inputs | {"HEADS": heads, "KEY_DIM": key_dim, "DECAYS": log_decay.shape[2]}
-        carrying = shared | _pages(state) | _writing(state)
+        carrying = shared | pages(state) | writing(state)
         carrying.update(
             out=out,
             values=values,
@@ -275,6 +240,8 @@ class TritonKernels:
             slots=self._staged[recipes.slot_mapping, state.addressing, 1],
             spans=self._staged[recipes.chunk_spans,],
             VALUE_DIM=value_dim,
+            KEY_STRIDE=1 if state.transposed else value_dim,
+            VALUE_STRIDE=state.last_stride,
         )
         if self._batch.longest_chunk < tiles.SEGMENTS_FROM:
             tile = tiles.delta_steps(heads, key_dim, value_dim)
@@ -305,7 +272,7 @@ class TritonKernels:
     def _reading(self, cache: Rows) -> dict[str, Any]:
         """The arguments with which a kernel finds rows through a table."""
         table = self._staged[recipes.table_of(cache)]
-        return _pages(cache) | {
+        return pages(cache) | {
             "table": table,
             "columns": table.shape[1],
             "BLOCK_ROWS": cache.block_rows,

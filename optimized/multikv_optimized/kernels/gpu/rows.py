@@ -37,6 +37,7 @@ def write(
     BLOCK_TOKENS: tl.constexpr,
     TOKENS_PER_ROW: tl.constexpr,
     HEADS: tl.constexpr,
+    ROW_STRIDE: tl.constexpr,
     HEAD_WIDTH: tl.constexpr,
     HEAD_STRIDE: tl.constexpr,
     FP8: tl.constexpr,
@@ -51,7 +52,7 @@ def write(
         token = tl.load(closing_tokens + row, mask=row < count, other=0)
     slot = tl.load(slots + token, mask=row < count, other=0)
     block, place = slot // BLOCK_TOKENS, slot % BLOCK_TOKENS // TOKENS_PER_ROW
-    start = block * block_stride + place * (HEADS * HEAD_STRIDE)
+    start = block * block_stride + place * ROW_STRIDE
     column = (tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS))[None, :]
     live = ((slot > 0) & (block < num_blocks))[:, None] & (column < HEADS * HEAD_WIDTH)
     numbers = tl.load(rows + row.to(tl.int64)[:, None] * (HEADS * HEAD_WIDTH) + column, mask=live)
@@ -72,6 +73,7 @@ def pool(
     block_stride: tl.tensor,
     BLOCK_ROWS: tl.constexpr,
     HEADS: tl.constexpr,
+    ROW_STRIDE: tl.constexpr,
     HEAD_WIDTH: tl.constexpr,
     HEAD_STRIDE: tl.constexpr,
     FP8: tl.constexpr,
@@ -101,7 +103,7 @@ def pool(
         # A ring has one column, which every row falls into.
         block = tl.load(table + tl.minimum(row // BLOCK_ROWS, columns - 1), mask=exists, other=0)
         kept_at = block.to(tl.int64) * block_stride
-        kept_at += (row % BLOCK_ROWS).to(tl.int64) * (HEADS * HEAD_STRIDE)
+        kept_at += (row % BLOCK_ROWS).to(tl.int64) * ROW_STRIDE
         new_at = (new_before + row - first_new).to(tl.int64) * (HEADS * HEAD_WIDTH)
         kept_rows, new_rows = data + kept_at[:, :, None], rows + new_at[:, :, None]
         is_new = (row >= first_new)[:, :, None]

@@ -1,4 +1,4 @@
-"""The two operations on recurrent states: a convolution's history, and the gated delta rule."""
+"""The gated delta rule."""
 
 import triton.language as tl
 
@@ -7,62 +7,6 @@ from multikv_optimized.kernels.gpu.runtime import inline, kernel
 
 _FORGETTING = tl.constexpr(-104.0)
 """A log decay that leaves exactly nothing in float32. Lower ones would only blur their sums."""
-
-
-@kernel(writes="out", varying="tokens")
-def read_taps(
-    out: tl.tensor,
-    values: tl.tensor,
-    data: tl.tensor,
-    table: tl.tensor,
-    places: tl.tensor,
-    tokens: tl.tensor,
-    block_stride: tl.tensor,
-    CHANNELS: tl.constexpr,
-    HISTORY: tl.constexpr,
-    FP8: tl.constexpr,
-    TOKENS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-) -> None:
-    token = (tl.program_id(0) * TOKENS + tl.arange(0, TOKENS))[:, None]
-    chunk = tl.load(places + 3 * token, mask=token < tokens, other=0)
-    place = tl.load(places + 3 * token + 1, mask=token < tokens, other=0)
-    position = tl.load(places + 3 * token + 2, mask=token < tokens, other=0)
-    page = data + tl.load(table + chunk).to(tl.int64) * block_stride
-    column = (tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS))[None, :]
-    channel, age = column // (HISTORY + 1), HISTORY - column % (HISTORY + 1)
-    live = (token < tokens) & (channel < CHANNELS)
-    in_page = live & (age > place) & (position > place)
-    saved = tl.load(page + channel * HISTORY + HISTORY - age + place, mask=in_page, other=0)
-    source = values + (token - age).to(tl.int64) * CHANNELS + channel
-    saved = decode(saved, FP8).to(out.dtype.element_ty)
-    taps = tl.load(source, mask=live & (age <= place), other=saved)
-    tl.store(out + token.to(tl.int64) * (CHANNELS * (HISTORY + 1)) + column, taps, mask=live)
-
-
-@kernel(writes="data", varying="tokens num_blocks")
-def save_taps(
-    data: tl.tensor,
-    taps: tl.tensor,
-    slots: tl.tensor,
-    tokens: tl.tensor,
-    num_blocks: tl.tensor,
-    block_stride: tl.tensor,
-    CHANNELS: tl.constexpr,
-    HISTORY: tl.constexpr,
-    FP8: tl.constexpr,
-    OVERFLOW: tl.constexpr,
-    TOKENS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-) -> None:
-    """A launch of its own, because it replaces history that several programs have read."""
-    token = (tl.program_id(0) * TOKENS + tl.arange(0, TOKENS))[:, None]
-    slot = tl.load(slots + token, mask=token < tokens, other=0)
-    column = (tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS))[None, :]
-    live = (slot > 0) & (slot < num_blocks) & (column < CHANNELS * HISTORY)
-    windows = taps + token.to(tl.int64) * (CHANNELS * (HISTORY + 1))
-    newest = tl.load(windows + column + column // HISTORY + 1, mask=live)
-    tl.store(data + slot * block_stride + column, encode(newest, data, FP8, OVERFLOW), mask=live)
 
 
 @kernel(writes="out data", varying="num_blocks")
@@ -82,6 +26,8 @@ def delta_steps(
     HEADS: tl.constexpr,
     KEY_DIM: tl.constexpr,
     VALUE_DIM: tl.constexpr,
+    KEY_STRIDE: tl.constexpr,
+    VALUE_STRIDE: tl.constexpr,
     DECAYS: tl.constexpr,
     FP8: tl.constexpr,
     OVERFLOW: tl.constexpr,
@@ -96,7 +42,8 @@ def delta_steps(
     value = (tl.program_id(2) * VALUES + tl.arange(0, VALUES))[None, None, :]
     by_head = head < HEADS
     by_key, by_value = by_head & (key < KEY_DIM), by_head & (value < VALUE_DIM)
-    cells, in_state = data + (head * KEY_DIM + key) * VALUE_DIM + value, by_key & by_value
+    cells = data + (head * (KEY_DIM * VALUE_DIM) + key * KEY_STRIDE) + value * VALUE_STRIDE
+    in_state = by_key & by_value
     first = tl.load(spans + 3 * chunk)
     page = tl.load(table + chunk).to(tl.int64) * block_stride
     state = tl.load(cells + page, mask=in_state & (tl.load(spans + 3 * chunk + 2) > 0), other=0)
@@ -211,6 +158,8 @@ def delta_segments(
     HEADS: tl.constexpr,
     KEY_DIM: tl.constexpr,
     VALUE_DIM: tl.constexpr,
+    KEY_STRIDE: tl.constexpr,
+    VALUE_STRIDE: tl.constexpr,
     DECAYS: tl.constexpr,
     FP8: tl.constexpr,
     OVERFLOW: tl.constexpr,
@@ -223,7 +172,7 @@ def delta_segments(
     lane, key = tl.arange(0, TOKENS), tl.arange(0, KEYS)
     value = (tl.program_id(2) * VALUES + tl.arange(0, VALUES))[None, :]
     row, is_key, is_value = lane[:, None], key < KEY_DIM, value < VALUE_DIM
-    cells = (head * KEY_DIM + key[:, None]) * VALUE_DIM + value
+    cells = head * (KEY_DIM * VALUE_DIM) + key[:, None] * KEY_STRIDE + value * VALUE_STRIDE
     in_state = is_key[:, None] & is_value
     page = data + tl.load(table + chunk).to(tl.int64) * block_stride
     state = tl.load(page + cells, mask=in_state & (tl.load(spans + 3 * chunk + 2) > 0), other=0)

@@ -40,6 +40,12 @@ def flat(width: int) -> tuple[int, int]:
     return NUMBERS // columns, columns
 
 
+def convolution(channels: int) -> tuple[int, int]:
+    """The tokens and channels of a tile. Its tokens share their weights, and most of their taps."""
+    columns = min(power_of_two(channels), 256)
+    return NUMBERS // 2 // columns, columns
+
+
 def pooling(members: int, channels: int) -> dict[str, int]:
     together = min(power_of_two(members), 16)
     columns = min(power_of_two(channels), NUMBERS // together, 512)
