@@ -14,10 +14,8 @@ import torch
 from engine_runs import GLM, MULTIKV, in_process
 from safetensors.torch import load, save
 
-from multikv_conformance.backends.candidate import REFERENCE, Candidate, Completed
+from multikv_conformance.backends.candidate import REFERENCE
 from multikv_conformance.backends.loading import load_candidate
-from multikv_conformance.backends.protocol import connection
-from multikv_conformance.backends.protocol.server import Server
 from multikv_conformance.cases.topologies import AWKWARD, FAR_APART
 from multikv_conformance.faults import faulty_backend
 from multikv_conformance.runner.explore import Exploration
@@ -35,29 +33,6 @@ from multikv_reference.store import RowStore
 
 def short(name):
     return Named(MINIATURES[name].topology, scenario="short", miniature=name)
-
-
-@pytest.fixture
-def served(tmp_path, monkeypatch):
-    """Makes a candidate of a served backend. `tamper` sees each request and its answer."""
-
-    def serve(backend, tamper=lambda request, answer: None, **hello):
-        server = Server(Candidate(Completed(backend, "served"), ("--backend", "served")))
-
-        class Loopback:
-            folder, running, log, stop = tmp_path, True, tuple, tuple
-
-            def exchange(self, line, seconds):
-                request, answer = json.loads(line), json.loads(server.answer(line))
-                if request["op"] == "hello":
-                    answer["result"] |= hello
-                tamper(request, answer)
-                return json.dumps(answer).encode()
-
-        monkeypatch.setattr(connection, "EngineProcess", lambda command: Loopback())
-        return load_candidate(("--exec", "served"))
-
-    return serve
 
 
 def finding(named, candidate, level):
@@ -127,7 +102,7 @@ def test_both_sides_see_the_same_pool(served, device):
 
 
 def test_misplaced_rows_are_seen_in_the_engines_pool(served):
-    found = finding(short("glm-miniature"), served(faulty_backend("F22")), "store")
+    found = finding(short("deepseek-miniature"), served(faulty_backend("F22")), "store")
     assert found.difference.startswith("address of row")
 
 

@@ -30,6 +30,8 @@ RIGHT = {
     "attend": {"slots": [0], "scale": 1, "queries": zeros(3, 4, 8), "sinks": zeros(4)}
     | {"rows.0": ints([0], [1], [2]), "counts.0": ints(1, 1, 1)},
     "taps": {"slot": 0, "tensor": 0, "values": zeros(3, 8)},
+    "convolve": {"slot": 0, "tensor": 0, "silu": True}
+    | {"values": zeros(3, 8), "weight": zeros(8, 4), "bias": zeros(8)},
     "delta": {"slot": 0, "tensor": 1, "queries": KEYS, "keys": KEYS, "log_decay": KEYS}
     | {"values": zeros(3, 2, 6), "beta": zeros(3, 2)},
 }
@@ -114,6 +116,9 @@ LATENT = {"slots": [2], "rows.0": None, "counts.0": None}
         ("attend", {"counts.0": ints(1, 2, 1)}, "counts.0[1]: expected 0 to 1, got 2"),
         ("attend", {"rows.0": ints([0], [2], [2])}, "rows.0[1]: expected visible rows"),
         ("taps", {"tensor": 3}, "tensor: expected at most 2"),
+        ("convolve", {"tensor": 2}, "tensor: expected a tensor of floats"),
+        ("begin", {"padding": -1}, "step.padding: expected a whole number from 0"),
+        ("begin", {"padding": 2**40}, "step.padding: expected at most"),
         ("delta", {"tensor": 0}, "tensor: expected a tensor of [heads, key_dim, value_dim]"),
         ("delta", {"log_decay": zeros(3, 2, 2)}, "log_decay: expected float32 [3, 2, 4]"),
         ("begin", {"starts": [], "ends": []}, "step.starts: expected a chunk or more"),
@@ -131,6 +136,16 @@ LATENT = {"slots": [2], "rows.0": None, "counts.0": None}
 def test_what_does_not_fit_is_named(ask, op, changes, words):
     error = ask(op, changes)
     assert (error["code"], words in error["message"]) == ("bad_input", True), error
+
+
+def test_padding_lengthens_what_runs_over_tokens_and_selects_nothing(ask):
+    assert ask("begin", {"padding": 2}) is None
+    assert "[5, 8], got float32 [3, 8]" in ask("convolve", {})["message"]
+    assert ask("write", {"slot": 1, "rows": zeros(3, 12)}) is None
+    longer = {"queries": zeros(5, 4, 8), "rows.0": ints(*[[0]] * 5)}
+    assert ask("attend", longer | {"counts.0": ints(1, 1, 1, 0, 0)}) is None
+    error = ask("attend", longer | {"counts.0": ints(1, 1, 1, 0, 1)})
+    assert error["message"] == "counts.0: expected 0 for the step's padding"
 
 
 def test_a_pool_must_hold_its_plan(ask, tmp_path):

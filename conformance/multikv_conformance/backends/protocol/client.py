@@ -76,6 +76,9 @@ class EngineBackend:
         self.block_ids = hello["block_ids"].value
         self.limits = hello["limits"].texts() if hello["limits"] else ()
         self._features = hello["features"].texts() if hello["features"] else ()
+        self.features = tuple(word for word in ("padding", "parts") if word in self._features)
+        self.precision = hello["precision"].text() if hello["precision"] else "float32"
+        self.page_layouts = hello["page_layouts"].texts() if hello["page_layouts"] else ()
         if "scheduler" in self._features:
             self.scheduler = self._scheduler
             self.abilities = hello["abilities"].texts() if hello["abilities"] else ()
@@ -122,7 +125,7 @@ class EngineBackend:
         memory: "Tensor",
     ) -> Store:
         """`op` is `store`, or `model` with its further fields."""
-        from multikv_conformance.backends.protocol.store import EngineStore
+        from multikv_conformance.backends.protocol.store import ConvolvingStore, EngineStore
         from multikv_conformance.memory import share_pool
 
         path = self.connection.folder / "pool"
@@ -133,11 +136,12 @@ class EngineBackend:
             "index": index_json(index),
             "memory": str(path),
         }
-        self.connection.ask(op, {**fields, **pool}, [IncompatiblePages], slow=True)
+        answer = self.connection.ask(op, {**fields, **pool}, [IncompatiblePages], slow=True)
         if path.stat().st_size < len(memory):  # touching the lost bytes would kill this process
             rule = "An engine opens the pool for reading and writing, and keeps its size."
             raise self.connection.failure(f"asked for {op}, it truncated the pool", rule)
-        return EngineStore(self.connection, index)
+        convolves = "convolve" in self._features and answer["convolves"].value is not False
+        return (ConvolvingStore if convolves else EngineStore)(self.connection, index)
 
     @property
     def stopped(self) -> bool:

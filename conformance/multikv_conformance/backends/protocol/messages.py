@@ -50,7 +50,7 @@ def step_json(step: Step) -> dict[str, Any]:
         "tables": tables_json(step.tables),
         "slots": [slots.tolist() for slots in step.slots],
         "copies": [[copy.group.value, int(copy.source), int(copy.target)] for copy in step.copies],
-    }
+    } | ({"padding": step.padding} if step.padding else {})
 
 
 def read_step(step: Field) -> Step:

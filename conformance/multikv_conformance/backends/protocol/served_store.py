@@ -1,10 +1,11 @@
 """The server's side of the store and forward levels."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cache
 from math import prod
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 from torch import Tensor
@@ -12,48 +13,34 @@ from torch import Tensor
 from multikv_conformance.backends.protocol.fields import Field
 from multikv_conformance.backends.protocol.messages import read_step, step_json
 from multikv_conformance.backends.protocol.requests import Opened, read_chunks, read_planned
+from multikv_conformance.backends.protocol.served_pool import ServedPool, WithReference
 from multikv_conformance.backends.protocol.steps import check_step
-from multikv_conformance.backends.protocol.tensors import Lengths, TensorFile, tensors_bytes
-from multikv_conformance.measures import pools_of
-from multikv_conformance.memory import MOST_FILLED, shared_pool
+from multikv_conformance.backends.protocol.tensors import FLOATS, Lengths, TensorFile, tensors_bytes
 from multikv_contract import (
     Backend,
     BadInput,
-    Cache,
-    Index,
     KvCache,
     PagedCache,
     PagedSlot,
-    Plan,
     Pooled,
     Pooling,
     Reading,
     RecurrentSlot,
     Selection,
     StateCache,
+    StateTensor,
     Step,
     Store,
     UnknownCache,
     Unsupported,
 )
-from multikv_contract.limits import MAX_TABLE_CELLS
+from multikv_contract.limits import MAX_EVENT_TOKENS, MAX_TABLE_CELLS
 from multikv_models.miniatures import MINIATURES
 from multikv_reference.sizes import head_width, heads
 from multikv_reference.tables import first_seen
 
 if TYPE_CHECKING:
     from multikv_models.forward.model import MiniatureModel
-
-
-class _Pool(NamedTuple):
-    """`memory` is `shared` itself, or its copy on the store's device."""
-
-    shared: Tensor
-    memory: Tensor
-    names: Index
-    store: Store
-    plan: Plan
-    caches: dict[PagedSlot | RecurrentSlot, Cache]
 
 
 class ServedStore:
@@ -64,35 +51,25 @@ class ServedStore:
 
     def __init__(self, backend: Backend, last_step: Callable[[], Step | None]) -> None:
         self._backend, self._last_step = backend, last_step
-        self._pool: Opened[_Pool] = Opened("store")
+        self._pool: Opened[ServedPool] = Opened("store")
         self._model: Opened[MiniatureModel] = Opened("model")
         self._step: Opened[Step] = Opened("begin")
 
-    def answer(self, request: Field) -> None:
+    def answer(self, request: Field) -> dict[str, Any] | None:
         op = request["op"].text()
-        pool = None if op in ("store", "model") else self._pool()
-        if pool is not None and pool.memory is not pool.shared:
-            pool.memory.copy_(pool.shared)
-        getattr(self, op)(request)
-        if pool is not None and pool.memory is not pool.shared:
-            pool.shared.copy_(pool.memory)
+        if op in ("store", "model"):
+            getattr(self, op)(request)
+            return None if hasattr(self._pool().store, "convolve") else {"convolves": False}
+        if op not in ("begin", "forward") and not hasattr(self._pool().store, op):
+            raise Unsupported(f"the store has no {op}")
+        with self._pool().on_device():
+            getattr(self, op)(request)
+        return None
 
     def store(self, request: Field) -> None:
         topology, plan = read_planned(request)
-
-        def open_pool() -> _Pool:
-            shared, device = _mapped_pool(request["memory"]), self._backend.device
-            if device != "cpu" and len(shared) > MOST_FILLED:
-                raise Unsupported(f"the pool is too large to copy to {device} for each request")
-            _check_room(plan, len(shared))
-            memory, index = shared.to(device), self._backend.index(topology, plan)
-            named = {cache.name: cache for cache in topology.caches}
-            caches = {entry.slot: named[entry.name] for entry in index.entries}
-            store = self._backend.store(topology, plan, index, memory)
-            return _Pool(shared, memory, index, store, plan, caches)
-
         self._step = Opened("begin")
-        self._pool.replace(open_pool)
+        self._pool.replace(lambda: ServedPool(self._backend, topology, plan, request["memory"]))
 
     def begin(self, request: Field) -> None:
         """A step of the backend's own allocator reaches its store as it would in one process."""
@@ -102,7 +79,9 @@ class ServedStore:
             is_own = own is not None and step_json(own) == request["step"].value
             step = own if own and is_own else read_step(request["step"])
             check_step(step, self._pool().plan)
-            self._pool().store.begin(step)
+            if padding := request["step"]["padding"]:
+                step = replace(step, padding=padding.count(most=MAX_EVENT_TOKENS))
+            self._pool().begin(step)
             return step
 
         self._step.replace(begun)
@@ -121,7 +100,7 @@ class ServedStore:
         _output(request, result=self._pool().store.pool(slot, rows, pooling))
 
     def select(self, request: Field) -> None:
-        given, tokens = self._input(request), len(self._positions())
+        given, tokens = self._input(request), self._tokens()
         keys: PagedSlot | Pooled
         if request["slot"]:
             keys, cache = self._paged(request["slot"])
@@ -144,8 +123,8 @@ class ServedStore:
         for number, field in enumerate(request["slots"].items()):
             slot, cache = self._paged(field)
             key_dim = cache.key_dim if isinstance(cache, KvCache) else cache.dim
-            shape = len(self._positions()), Lengths(heads(cache)), key_dim
-            queries = given.shaped("queries", shape, (torch.float32, torch.bfloat16, torch.float16))
+            shape = self._tokens(), Lengths(heads(cache)), key_dim
+            queries = given.shaped("queries", shape, FLOATS)
             if request["value_dim"] and not isinstance(cache, KvCache):
                 request["value_dim"].count(1, cache.dim)
             readings.append(Reading(slot, self._selection(given, number, cache)))
@@ -157,18 +136,28 @@ class ServedStore:
         _output(request, result=store.attend(queries, readings, scale, sinks, value_dim))
 
     def taps(self, request: Field) -> None:
-        slot, tensor, shape = self._state(request)
-        if not shape:
-            raise request["tensor"].wrong("a tensor of [channels..., history]")
-        wanted = len(self._positions()), prod(shape[:-1])
+        slot, tensor, channels, _ = self._history(request)
+        wanted = self._tokens(), channels
         values = self._input(request).shaped("values", wanted, (torch.float32, torch.int64))
         _output(request, result=self._pool().store.taps(slot, tensor, values))
 
+    def convolve(self, request: Field) -> None:
+        given, (slot, tensor, channels, kept) = self._input(request), self._history(request)
+        if "float" not in kept.dtype:
+            raise request["tensor"].wrong("a tensor of floats")
+        values = given.shaped("values", (self._tokens(), channels))
+        weight = given.shaped("weight", (channels, kept.shape[-1] + 1))
+        bias = None if given.get("bias") is None else given.shaped("bias", (channels,))
+        silu = request["silu"].value is True
+        _output(
+            request, result=self._pool().store.convolve(slot, tensor, values, weight, bias, silu)
+        )
+
     def delta(self, request: Field) -> None:
-        given, (slot, tensor, shape) = self._input(request), self._state(request)
-        if len(shape) != 3:
+        given, (slot, tensor, kept) = self._input(request), self._state(request)
+        if len(shape := kept.shape) != 3:
             raise request["tensor"].wrong("a tensor of [heads, key_dim, value_dim]")
-        by_head, (_, key_dim, value_dim) = (len(self._positions()), shape[0]), shape
+        by_head, (_, key_dim, value_dim) = (self._tokens(), shape[0]), shape
         decays = 1 if given["log_decay"].shape[-1:] == (1,) else key_dim
         widths = {"queries": key_dim, "keys": key_dim, "values": value_dim, "log_decay": decays}
         tensors = [given.shaped(name, (*by_head, width)) for name, width in widths.items()]
@@ -185,12 +174,21 @@ class ServedStore:
         lengths = [end - start for start, end in zip(step.starts, step.ends, strict=True)]
         if (sent := [len(chunk.tokens) for chunk in chunks]) != lengths:
             raise BadInput(f"expected the step's lengths, {lengths}, got {sent}", "chunks")
+        if step.padding:
+            raise BadInput(f"expected none before a forward, got {step.padding}", "step.padding")
+        store = WithReference(pool, step)
         with torch.no_grad():
-            *layers, logits = self._model().outputs(chunks, step, pool.names, pool.store)
+            *layers, logits = self._model().outputs(chunks, step, pool.names, cast(Store, store))
+        if not store.took_part:
+            raise Unsupported("the reference served every call")
         _output(request, logits=logits, **{f"layers.{n}": layer for n, layer in enumerate(layers)})
 
     def _input(self, request: Field) -> TensorFile:
         return TensorFile(Path(request["input"].text()), "input", self._backend.device)
+
+    def _tokens(self) -> int:
+        """With the padding."""
+        return len(self._positions()) + self._step().padding
 
     def _positions(self) -> list[int]:
         """Of each of the step's tokens in its request."""
@@ -204,17 +202,25 @@ class ServedStore:
             raise UnknownCache(f"{field.path}: no paged cache has the slot {slot.value}")
         return slot, cache
 
-    def _state(self, request: Field) -> tuple[RecurrentSlot, int, tuple[int, ...]]:
-        """The slot, and the number and shape of its tensor."""
+    def _state(self, request: Field) -> tuple[RecurrentSlot, int, StateTensor]:
+        """The slot, and its tensor by number and in full."""
         slot = RecurrentSlot(request["slot"].count())
         cache = self._pool().caches.get(slot)
         if not isinstance(cache, StateCache):
             raise UnknownCache(f"slot: no state has the slot {slot.value}")
         tensor = request["tensor"].count(most=len(cache.tensors) - 1)
-        return slot, tensor, cache.tensors[tensor].shape
+        return slot, tensor, cache.tensors[tensor]
+
+    def _history(self, request: Field) -> tuple[RecurrentSlot, int, int, StateTensor]:
+        """The same, with the channels before the tensor."""
+        slot, tensor, kept = self._state(request)
+        if not kept.shape:
+            raise request["tensor"].wrong("a tensor of [channels..., history]")
+        return slot, tensor, prod(kept.shape[:-1]), kept
 
     def _new_rows(self, given: TensorFile, cache: PagedCache) -> Tensor:
         count = sum((position + 1) % cache.tokens_per_row == 0 for position in self._positions())
+        count += self._step().padding
         dtypes = torch.float32, getattr(torch, cache.dtype)
         return given.shaped("rows", (count, heads(cache) * head_width(cache)), dtypes)
 
@@ -222,9 +228,11 @@ class ServedStore:
         names, positions = (f"rows.{number}", f"counts.{number}"), self._positions()
         if all(given.get(name) is None for name in names):
             return None
-        rows = given.result(names[0], torch.int32, len(positions), None)
-        counts = given.result(names[1], torch.int32, len(positions))
-        for token, (position, count) in enumerate(zip(positions, counts.tolist(), strict=True)):
+        rows = given.result(names[0], torch.int32, self._tokens(), None)
+        counts = given.result(names[1], torch.int32, self._tokens())
+        if counts[len(positions) :].any():
+            raise BadInput("expected 0 for the step's padding", names[1])
+        for token, (position, count) in enumerate(zip(positions, counts.tolist(), strict=False)):
             if not 0 <= count <= rows.shape[1]:
                 raise BadInput(
                     f"expected 0 to {rows.shape[1]}, got {count}", f"{names[1]}[{token}]"
@@ -238,28 +246,11 @@ class ServedStore:
         return Selection(rows, counts)
 
 
-def _check_room(plan: Plan, size: int) -> None:
-    for pool in pools_of(plan):
-        for name in (name for number in pool.groups for name in plan.groups[number].caches):
-            page = plan.pages[name]
-            if (end := page.offset + (pool.num_blocks - 1) * page.stride + page.bytes) > size:
-                raise BadInput(
-                    f"has {size} bytes, and the last page of {name} ends at {end}", "memory"
-                )
-
-
 def _output(request: Field, /, **tensors: Tensor) -> None:
     try:
         Path(request["output"].text()).write_bytes(tensors_bytes(tensors))
     except (OSError, ValueError):
         raise request["output"].wrong("a path that can be written") from None
-
-
-def _mapped_pool(path: Field) -> Tensor:
-    try:
-        return shared_pool(Path(path.text()))
-    except (OSError, ValueError):
-        raise path.wrong("the path of a file that can be mapped, and is not empty") from None
 
 
 @cache

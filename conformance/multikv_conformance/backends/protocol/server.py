@@ -7,7 +7,7 @@ from collections.abc import Callable
 from functools import cached_property, partial
 from typing import IO, TYPE_CHECKING, Any
 
-from multikv_conformance.backends.candidate import Candidate
+from multikv_conformance.backends.candidate import WORDS, Candidate
 from multikv_conformance.backends.protocol import VERSION
 from multikv_conformance.backends.protocol.failure import ProtocolError
 from multikv_conformance.backends.protocol.fields import Field
@@ -61,7 +61,7 @@ _OPS: dict[Level, str] = {
     "index": "index find payload_at resolve first_name attach num_group_block_tables"
     " block_table_for_group",
     "allocate": "allocator admit step rollback fork preempt resume free holdings next_pass",
-    "store": "store begin write pool select attend taps delta",
+    "store": "store begin write pool select attend taps convolve delta",
     "forward": "model begin forward",
 }
 
@@ -123,6 +123,13 @@ class Server:
             "layouts": candidate.layouts,
             "features": ["accessors", "borrows", *["scheduler"] * self._backend.schedules],
         }
+        if "store" in candidate.levels:
+            traits = self._backend.traits
+            known = [word for word in WORDS["features"] if word in traits.features]
+            hello["features"] += ["convolve", *known]
+            hello |= {"precision": traits.precision, "page_layouts": traits.page_layouts}
+            if traits.precision != "float32":  # its logits would be held to float32's tolerance
+                hello["levels"] = [level for level in candidate.levels if level != "forward"]
         hello |= in_full(self._backend.offer) if self._backend.schedules else {}
         hello |= {"limits": candidate.limits} if candidate.limits else {}
         return hello | ({"block_ids": "own"} if candidate.own_block_ids else {})
@@ -231,8 +238,8 @@ class Server:
         method: Callable[[Field], Result] = getattr(self, op, self._ask_store)
         return method
 
-    def _ask_store(self, request: Field) -> None:
-        self._store.answer(request)
+    def _ask_store(self, request: Field) -> Result:
+        return self._store.answer(request)
 
     @cached_property
     def _store(self) -> "ServedStore":

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from multikv_conformance.backends.protocol.connection import Connection
 from multikv_conformance.backends.protocol.messages import step_json
-from multikv_conformance.backends.protocol.tensors import TensorFile, tensors_bytes
+from multikv_conformance.backends.protocol.tensors import FLOATS, TensorFile, tensors_bytes
 from multikv_contract import (
     Index,
     PagedSlot,
@@ -43,7 +43,7 @@ class EngineStore:
             "again": pooling.again,
         }
         output = self._run("pool", slot, fields, rows=rows, bias=pooling.bias)
-        return output.result("result", torch.float32, None, None)
+        return output.shaped("result", (None, None), FLOATS)
 
     def select(
         self, keys: PagedSlot | Pooled, queries: Tensor, weights: Tensor, k: int
@@ -77,13 +77,13 @@ class EngineStore:
                 tensors[f"rows.{number}"] = reading.selection.rows
                 tensors[f"counts.{number}"] = reading.selection.counts
         output = self._run("attend", readings[0].slot if readings else None, fields, **tensors)
-        return output.result("result", torch.float32, *queries.shape[:2], value_dim)
+        return output.shaped("result", (*queries.shape[:2], value_dim), FLOATS)
 
     def taps(self, slot: RecurrentSlot, tensor: int, values: Tensor) -> Tensor:
         fields = {"slot": require(slot, RecurrentSlot).value, "tensor": tensor}
         output = self._run("taps", slot, fields, values=values)
-        dtype = torch.float32 if output["result"].is_floating_point() else torch.int64
-        return output.result("result", dtype, *values.shape, None)
+        dtypes = FLOATS if output["result"].is_floating_point() else (torch.int64,)
+        return output.shaped("result", (*values.shape, None), dtypes)
 
     def delta(
         self,
@@ -98,7 +98,7 @@ class EngineStore:
         fields = {"slot": require(slot, RecurrentSlot).value, "tensor": tensor}
         tensors = {"queries": queries, "keys": keys, "values": values}
         output = self._run("delta", slot, fields, **tensors, log_decay=log_decay, beta=beta)
-        return output.result("result", torch.float32, *values.shape)
+        return output.shaped("result", values.shape, FLOATS)
 
     def _inputs(self, tensors: Mapping[str, Tensor | None]) -> dict[str, object]:
         path = self._connection.folder / "input.safetensors"
@@ -115,6 +115,23 @@ class EngineStore:
     ) -> TensorFile:
         subject = f"{op} of {self._names[slot]}" if slot in self._names else f"the answer to {op}"
         return ask_for_tensors(self._connection, op, {**fields, **self._inputs(tensors)}, subject)
+
+
+class ConvolvingStore(EngineStore):
+    """That of an engine with the feature `convolve`."""
+
+    def convolve(
+        self,
+        slot: RecurrentSlot,
+        tensor: int,
+        values: Tensor,
+        weight: Tensor,
+        bias: Tensor | None = None,
+        silu: bool = False,
+    ) -> Tensor:
+        fields = {"slot": require(slot, RecurrentSlot).value, "tensor": tensor, "silu": silu}
+        output = self._run("convolve", slot, fields, values=values, weight=weight, bias=bias)
+        return output.shaped("result", values.shape, FLOATS)
 
 
 def ask_for_tensors(

@@ -12,6 +12,7 @@ from torch import Tensor
 from multikv_conformance.backends.protocol.failure import ProtocolError
 from multikv_contract.limits import MAX_TENSOR_FILE_BYTES
 
+FLOATS = torch.float32, torch.bfloat16, torch.float16
 _RULE = "A safetensors file holds the tensors that docs/protocol.md names for its request."
 
 
