@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
+from multikv_conformance.judges.arguments import rounded
 from multikv_conformance.judges.operations import Operations, Result, Results, selected
 from multikv_conformance.judges.tags import key_dim
 from multikv_contract import (
@@ -161,6 +162,10 @@ class Extremes(Operations):
     def _edges(self, dtype: str, width: int) -> tuple["_Edges", Tensor]:
         """An edge for each channel, and [tokens, width], where every other pair has the twins."""
         edges = _Edges.of(getattr(torch, dtype), width)
+        if self._draw.working != "float32" and "float" in dtype:
+            numbers = rounded(edges.numbers, self._draw.working)
+            numbers[numbers > edges.largest] *= 2  # rounding took them just past the end
+            edges = _Edges(numbers, -numbers, edges.largest)
         is_twin = torch.tensor(self._new_rows())[:, None] // 2 % 2 == 1
         return edges, torch.where(is_twin, edges.twins, edges.numbers)
 
@@ -202,7 +207,7 @@ def _kept(what: str, got: Tensor, edges: _Edges) -> Result:
     overflows = edges.numbers.double() > 1.2 * edges.largest
     if got.is_floating_point() and got.shape[1:2] == overflows.shape:
         got = got.cpu().clone()
-        got[:, overflows] = got[:, overflows].abs().nan_to_num(edges.largest, edges.largest)
+        got[:, overflows] = got[:, overflows].abs().nan_to_num(torch.inf).clamp(max=edges.largest)
     pairs = zip(edges.numbers.tolist(), edges.twins.tolist(), strict=True)
     return Result(what, got, 0, tuple(f"{one} or {twin}" for one, twin in pairs), by_token=False)
 

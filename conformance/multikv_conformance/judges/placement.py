@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,14 +16,14 @@ from multikv_conformance.judges.tags import Ints
 from multikv_conformance.judges.whereabouts import Whereabouts, located
 from multikv_conformance.measures import pools_of
 from multikv_conformance.verdict.finding import Finding, Mismatch, mismatch
-from multikv_contract import GroupId, KvCache, PagedCache, Plan, StateCache
+from multikv_contract import Cache, Dtype, GroupId, KvCache, PagedCache, Plan, StateCache
 from multikv_reference.pages import C, Pages, load_rows, load_tensor
 from multikv_reference.rows import decode, number_bytes
-from multikv_reference.sizes import content_bytes, heads, row_bytes
+from multikv_reference.sizes import DTYPE_BYTES, content_bytes, heads, row_bytes
 
 _MOST_WATCHED = 2**26
 _PLACE = "Block b of a cache is at offset + b × stride, and holds its rows in order."
-_STATE = "A state stands in its block in the layout that the backend declares, or else row-major."
+_STATE = "Block b of a state is at offset + b × stride, row-major unless declared otherwise."
 
 
 class Placement:
@@ -52,23 +53,28 @@ class Placement:
         self, stepped: Stepped, cache: StateCache, number: int, saved: list[Ints]
     ) -> None:
         """Call it once a tensor is continued, with what it holds after each token of the step."""
-        page, tensor = self._plan.pages[cache.name], cache.tensors[number]
-        blocks = stepped.step.slots[self._homes[cache.name]].tolist()
+        step, tensor = stepped.step, cache.tensors[number]
+        chunks = np.repeat(range(len(step.starts)), np.subtract(step.ends, step.starts))
+        blocks = step.slots[self._homes[cache.name]].tolist()
+        page, name = self._plan.pages[cache.name], cache.name
         for block, token in {block: token for token, block in enumerate(blocks) if block}.items():
-            pages = self._at(cache, page.offset + block * page.stride)
-            if pages and np.array_equal(load_tensor(pages, 0, number).double(), saved[token]):
+            start = page.offset + block * page.stride
+            has = partial(self._has_state, number, saved[token])
+            if has(start, cache):
                 continue
-            got = "other numbers"
-            if pages and len(tensor.shape) > 1:
+            which = f"tensor {number} of the state at {stepped.subject}"
+            lines = Whereabouts(self._plan, stepped).of_chunk(name, int(chunks[token]))
+            lines.append(f"the state's slot is block {block}")
+            for address, shape in self._mistakes(cache, block, tensor.dtype):
+                if has(address, cache):
+                    field, rule = f"address of the page with {which}", shape + _STATE
+                    raise located(mismatch("store", name, field, start, address, rule), lines)
+            wanted, got = f"{list(tensor.shape)}{', transposed' * tensor.transposed}", "other numbers"
+            if len(tensor.shape) > 1:
                 turned = replace(tensor, transposed=not tensor.transposed)
-                other = replace(cache, tensors=(*cache.tensors[:number], turned))
-                found = load_tensor(replace(pages, cache=other), 0, number).double()
-                if np.array_equal(found, saved[token]):
+                if has(start, replace(cache, tensors=(*cache.tensors[:number], turned))):
                     got = "the same with its last two axes swapped"
-            field = f"tensor {number} in block {block} after {stepped.subject}"
-            wanted = f"the state as {list(tensor.shape)}{', transposed' * tensor.transposed}"
-            failure = mismatch("store", cache.name, field, wanted, got, _STATE)
-            raise located(failure, Whereabouts(self._plan, stepped).of_token(cache.name, token))
+            raise located(mismatch("store", name, which, wanted, got, _STATE), lines)
 
     def holding(self, cache: PagedCache, block: int, number: int, row: Ints) -> str | None:
         """What the block holds in the place of a request's row `number`, unless it is `row`."""
@@ -105,7 +111,7 @@ class Placement:
             which = f"row {len(own) - 1} of {chunk.request} at {stepped.subject}"
             lines = Whereabouts(self._plan, stepped).of_chunk(cache.name, index)
             lines.append(f"the row's slot is in block {block}")
-            for address, shape in self._mistakes(cache, block):
+            for address, shape in self._mistakes(cache, block, cache.dtype):
                 if self._holds(address, cache, *row):
                     field, addresses = f"address of {which}", (start + inside, address + inside)
                     failure = mismatch("store", cache.name, field, *addresses, shape + _PLACE)
@@ -145,7 +151,11 @@ class Placement:
         found = decode(cache, load_rows(pages, 0, [place]))[0].numpy()
         return bool((abs(found - row) < 1e-4).all())
 
-    def _mistakes(self, cache: PagedCache, block: int) -> Iterator[tuple[int, str]]:
+    def _has_state(self, number: int, state: Ints, address: int, cache: StateCache) -> bool:
+        pages = self._at(cache, address)
+        return pages is not None and np.array_equal(load_tensor(pages, 0, number).double(), state)
+
+    def _mistakes(self, cache: Cache, block: int, dtype: Dtype) -> Iterator[tuple[int, str]]:
         """Where engines have put a row instead, and why."""
         page, group = self._plan.pages[cache.name], self._plan.groups[self._homes[cache.name]]
         content = content_bytes(replace(cache, block_tokens=group.block_tokens))
@@ -157,7 +167,7 @@ class Placement:
         for stride, shape in strides.items():
             yield page.offset + block * stride, f"That is {block} × {stride}, {shape}. "
         for bits in (32, 31):
-            for unit in (1, getattr(torch, cache.dtype).itemsize):
+            for unit in (1, DTYPE_BYTES[dtype]):
                 wrapped = page.offset + block * page.stride % (unit * 2**bits)
                 yield wrapped, f"The offset of block {block} has overflowed 32 bits. "
 

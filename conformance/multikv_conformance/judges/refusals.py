@@ -65,7 +65,8 @@ def check_slots_refused(backend: Backend, topology: Topology, options: Options, 
             wanted += [(op, slot, "unsupported") for op in ("select", "attend")]
         for operation, given, code in (each for each in wanted if hasattr(store, each[0])):
             got = _answer(partial(_call, store, operation, given, ones))
-            if got != f"the error {code}":
+            is_left = got == "the error unsupported" and _is_partial(store)  # to the reference
+            if got != f"the error {code}" and not is_left:
                 field = f"{operation} of {given!r}"
                 raise mismatch("store", cache.name, field, f"the error {code}", got, rule)
 

@@ -76,15 +76,15 @@ class ServedStore(Relay):
         return result
 
     def servers(self, subject: str) -> Iterator[str]:
-        """For the caches that a failure names: who served each operation last, if not all alike."""
+        """For the caches that a failure names: who served each operation last, if any was named."""
         for name, services in self._last.items():
-            is_telling = any(each.words or not each.own for each in services.values())
+            is_telling = any(each.words for each in services.values())
             if is_telling and (name == subject or (name in subject and subject not in self._last)):
                 words = "; ".join(f"{op} by {each.server}" for op, each in services.items())
                 yield words if name == subject else f"{name}: {words}"
 
     def _serve(self, operation: str, name: str, arguments: tuple[Any, ...]) -> tuple[Any, Service]:
-        if operation not in self.operations:
+        if not hasattr(self._own, operation):
             return self._by_reference(operation, arguments), Service(operation, False)
         try:
             with self._watched(operation, name):
@@ -95,7 +95,8 @@ class ServedStore(Relay):
             raise
         if self._traits.precision != "float32":
             result = with_tensors(result, _widened)
-        return result, Service(operation, True, self._kernel)
+        is_own = operation in self.operations
+        return result, Service(operation, is_own, self._kernel * is_own)
 
     @property
     def _kernel(self) -> str:
