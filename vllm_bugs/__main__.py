@@ -30,7 +30,7 @@ def main(release: Path, numbers: tuple[int, ...], seeds: int, write: bool) -> No
 
     def tried(bug: Bug | None, seeds: Sequence[int]) -> list[Attempt]:
         with copy_with(release.resolve(), bug) as copy:
-            return attempts(copy, seeds, plan_first=bug is not None and "planning" in bug.file)
+            return attempts(copy, seeds, bug.nearest_checks if bug else "*")
 
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         plain = [pool.submit(tried, None, [seed]) for seed in range(0 if numbers else seeds)]

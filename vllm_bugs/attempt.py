@@ -22,9 +22,9 @@ from multikv_conformance.backends.vllm.probe import load_vllm
 from multikv_conformance.judges.story import RULES
 from multikv_conformance.reports import text
 from multikv_conformance.suite.reproducers import with_reproducers
+from multikv_conformance.suite.selection import matches
 from multikv_conformance.suite.settings import Settings
 from multikv_conformance.suite.worker import Worker
-from multikv_contract import Level
 from multikv_contract.formats import from_json, to_json
 
 _ROOT = Path(__file__).resolve().parents[1]
@@ -40,18 +40,18 @@ class Attempt:
 
     @property
     def rule(self) -> str:
-        if "· plan ·" in self.failure:
-            return "plan"
+        for level in ("plan", "store", "forward"):
+            if f"· {level} ·" in self.failure:
+                return level
         return next((name for name, rule in RULES.items() if rule in self.failure), "crash")
 
 
-def attempts(copy: Path, seeds: Sequence[int], *, plan_first: bool) -> list[Attempt]:
-    """One for each seed."""
+def attempts(copy: Path, seeds: Sequence[int], first: str) -> list[Attempt]:
+    """One for each seed. The checks that the glob `first` matches run before the others."""
     path = [str(copy), str(_ROOT), os.environ.get("PYTHONPATH", "")]
     env = os.environ | {"PYTHONPATH": os.pathsep.join(path), "OMP_NUM_THREADS": "1"}
-    levels = "plan,allocate" if plan_first else "allocate,plan"
     with tempfile.TemporaryDirectory() as folder:
-        command = [sys.executable, "-m", __name__, levels, *map(str, seeds)]
+        command = [sys.executable, "-m", __name__, first, *map(str, seeds)]
         done = subprocess.run(command, cwd=folder, env=env, capture_output=True, text=True)
         if done.returncode:
             raise SystemExit(f"the suite did not run:\n{done.stderr}")
@@ -60,11 +60,11 @@ def attempts(copy: Path, seeds: Sequence[int], *, plan_first: bool) -> list[Atte
     return [from_json(Attempt, json.loads(line)) for line in found.splitlines()]
 
 
-def _attempt(levels: list[Level], seed: int) -> None:
+def _attempt(first: str, seed: int) -> None:
     """It ends at the first failure, where the command would go on to the other rows."""
     started, settings = time.perf_counter(), Settings((("--backend", "vllm"),), seed=seed)
     worker, made = Worker(settings), None
-    for check in sorted(worker.checks(), key=lambda check: levels.index(check.level)):
+    for check in sorted(worker.checks(), key=lambda check: not matches(check.case, first)):
         if (result := worker.run(check)).status == "failed":
             seconds = time.perf_counter() - started
             [shown] = with_reproducers([result], settings, Path("failures"))
@@ -78,7 +78,7 @@ def _attempt(levels: list[Level], seed: int) -> None:
 if __name__ == "__main__":
     load_vllm()
     for each in map(int, sys.argv[2:]):
-        arguments = sys.argv[1].split(","), each
+        arguments = sys.argv[1], each
         process = multiprocessing.get_context("fork").Process(target=_attempt, args=arguments)
         process.start()
         process.join()

@@ -34,6 +34,12 @@ class Bug:
     first_try: bool | None = None
     excuse: str | None = None
 
+    @property
+    def nearest_checks(self) -> str:
+        """A glob. They run first, to save time."""
+        by_area = {"kernel": "*/store", "worker": "*/allocate/worker-*"}
+        return "*/plan" if "planning" in self.file else by_area.get(self.area, "*/allocate")
+
 
 def read_bugs() -> dict[int, Bug]:
     bugs = (from_json(Bug, json.loads(line)) for line in LIST.read_text("utf-8").splitlines())

@@ -32,7 +32,8 @@ in today's code, so it is not the code that was shipped.
 ## Results
 
 The seconds are the median until the failure is reported and shrunk, on one {machine} core, with
-vLLM imported already. The allocate level runs first, unless the edit is in the planner.
+vLLM imported already. The checks of the edited part run first: the planner's, the
+scheduler's, the worker's or the kernels'.
 
 | Bug | Area | Symptom | Trigger | Caught | Rule | Seconds | First try |
 | --- | --- | --- | --- | --- | --- | --- | --- |

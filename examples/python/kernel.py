@@ -1,6 +1,9 @@
 """One Triton kernel under the suite: `multikv check --backend examples.python.kernel:Mine`."""
 
+import os
 from typing import Any
+
+os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it when it is imported
 
 import torch
 import triton

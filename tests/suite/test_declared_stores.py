@@ -113,7 +113,9 @@ def test_a_failure_names_the_kernel(case):
 
 @pytest.mark.parametrize("store", [stores.RefusesAll, stores.Misspelt])
 def test_a_store_that_serves_nothing_is_inconclusive(store):
-    assert verdict(judged(backend(store), MIXED, "*/store/wrong-slots", FORWARD[0])) == "inconclusive"
+    assert (
+        verdict(judged(backend(store), MIXED, "*/store/wrong-slots", FORWARD[0])) == "inconclusive"
+    )
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from typing import NamedTuple, cast
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -54,6 +54,11 @@ class Result(NamedTuple):
 Results = Iterator[Result]
 
 
+def tolerance(working: Dtype, unit: Any, result: Any) -> Any:
+    """Of numbers, or of tensors."""
+    return TOLERANCE * unit + _ROUNDINGS * EPSILON[working] * (unit + abs(result))
+
+
 def compare(
     level: Level,
     name: str,
@@ -69,9 +74,7 @@ def compare(
     if forms[0] != forms[1]:
         raise mismatch(level, name, f"{field}, form", forms[0], forms[1], _RULE)
     is_right, unit = got == expected, torch.as_tensor(result.unit).expand(expected.shape)
-    allowed = TOLERANCE * unit + _ROUNDINGS * EPSILON[working] * (unit + expected.abs()) * (
-        unit > 0
-    )
+    allowed = tolerance(working, unit, expected) * (unit > 0)
     if expected.is_floating_point():
         is_right = (got.double() - expected.double()).abs() <= allowed
     for place in map(tuple, (~is_right).nonzero()[:1].tolist()):

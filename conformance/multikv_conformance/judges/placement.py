@@ -6,7 +6,6 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
@@ -69,7 +68,10 @@ class Placement:
                 if has(address, cache):
                     field, rule = f"address of the page with {which}", shape + _STATE
                     raise located(mismatch("store", name, field, start, address, rule), lines)
-            wanted, got = f"{list(tensor.shape)}{', transposed' * tensor.transposed}", "other numbers"
+            wanted, got = (
+                f"{list(tensor.shape)}{', transposed' * tensor.transposed}",
+                "other numbers",
+            )
             if len(tensor.shape) > 1:
                 turned = replace(tensor, transposed=not tensor.transposed)
                 if has(start, replace(cache, tensors=(*cache.tensors[:number], turned))):
