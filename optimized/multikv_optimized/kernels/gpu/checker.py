@@ -50,11 +50,17 @@ _UNKNOWN = _Origin("an address", 1, 2**63)
 class Checker:
     """`moved` counts, for each kernel, the distinct bytes of every load and store."""
 
-    def __init__(self, pool: Tensor | None = None) -> None:
+    def __init__(self, pool: Tensor | None = None, *, stores_may_overlap: bool = False) -> None:
         self.moved: Counter[str] = Counter()
-        self._pool = pool
+        self._pool, self._of_stores = pool, not stores_may_overlap
         self._allowed: dict[bool, list[tuple[int, int]]] | None = None
         self._writes: Collection[str] | None = None
+        self._addressable: list[tuple[int, int]] | None = None
+
+    def confine(self, tensors: Iterable[Tensor]) -> None:
+        """From now on, a pointer that is made from a number must lie in one of their storages."""
+        storages = (tensor.untyped_storage() for tensor in tensors)
+        self._addressable = [(each.data_ptr(), each.nbytes()) for each in storages if each.nbytes()]
 
     def allow(self, *, read: Blocks = (), write: Blocks = ()) -> None:
         """From now on, these are the only pages of the pool that a kernel may touch."""
@@ -88,7 +94,7 @@ class Checker:
         try:
             with changed(self._hooks()):
                 yield
-            found = None if self._has_atomics else race(self._accesses)
+            found = None if self._has_atomics else race(self._accesses, of_stores=self._of_stores)
         except Exception as error:
             cause: BaseException | None = error
             while cause is not None and not isinstance(cause, KernelFault):
@@ -189,6 +195,9 @@ class Checker:
         if low < start or high > end:
             side = f"{start - low:,} bytes before" if low < start else f"{high - end:,} bytes past"
             raise self._fault(f"{verb} out of bounds, {side} {name}{self._overflow}", name)
+        is_confined = name == _UNKNOWN.name and self._addressable is not None
+        if is_confined and not _within(addresses, size, self._addressable or []):
+            raise self._fault(f"{verb} an address in no tensor{self._overflow}", name)
         if self._pool is not None and self._allowed is not None:
             offsets = addresses - self._pool.data_ptr()
             if 0 <= offsets[0] < len(self._pool) and not _within(

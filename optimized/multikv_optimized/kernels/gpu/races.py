@@ -19,8 +19,11 @@ class Access(NamedTuple):
     line: str
 
 
-def race(accesses: Sequence[Access]) -> tuple[Access, Access] | None:
-    """A store, and an access by another program to some of the same bytes."""
+def race(accesses: Sequence[Access], *, of_stores: bool = True) -> tuple[Access, Access] | None:
+    """A store, and an access by another program to some of the same bytes.
+
+    Without `of_stores` that access is a load.
+    """
     programs = {program: n for n, program in enumerate({one.program for one in accesses})}
     stores = [one for one in accesses if one.storing]
     if len(programs) < 2 or not stores:
@@ -35,7 +38,7 @@ def race(accesses: Sequence[Access]) -> tuple[Access, Access] | None:
     reach = np.maximum.accumulate(ends)
     furthest = np.maximum.accumulate(np.where(ends == reach, np.arange(len(ends)), 0))
     clashes = np.flatnonzero((starts[1:] < reach[:-1]) & (writers[1:] != writers[furthest[:-1]]))
-    if len(clashes):
+    if of_stores and len(clashes):
         return stores[which[furthest[clashes[0]]]], stores[which[clashes[0] + 1]]
 
     for load in accesses:
