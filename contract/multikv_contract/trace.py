@@ -144,11 +144,15 @@ class Table(fields.Record):
 
 @dataclass(frozen=True)
 class State(fields.Record):
-    """The block with the state before a chunk, and each [length, block] that receives a state."""
+    """The block with the state before a chunk, and each [length, block] that receives a state.
+
+    reads_first: a chunk from position 0 reads that block too, which must then hold zeros.
+    """
 
     group: Count
     read: Count | None = None
     saved: tuple[tuple[Count, Count], ...] = ()
+    reads_first: bool = False
 
 
 @dataclass(frozen=True)

@@ -273,7 +273,10 @@ class Audit:
     def _read_before(self, live: Live, chunk: trace.Chunk) -> None:
         for state in chunk.states:
             block = self.shadow.block(self.shadow.groups[state.group].pool, state.read)
-            reads.read_state(self.shadow, live, state.group, block, chunk.start)
+            if chunk.start:
+                reads.read_state(self.shadow, live, state.group, block, chunk.start)
+            elif state.reads_first:
+                reads.read_zeros(self.shadow, live, state.group, block)
         for number, group in enumerate(self.shadow.groups):
             if group.keep == "ring":
                 reads.read_ring(self.shadow, live, number, chunk.start)

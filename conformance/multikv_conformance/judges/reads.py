@@ -36,10 +36,18 @@ def read_ring(shadow: Shadow, live: Live, number: int, start: int) -> None:
 
 
 def read_state(shadow: Shadow, live: Live, number: int, block: Block | None, start: int) -> None:
-    """A chunk from position 0 starts from zeros, and reads nothing."""
     cell = block and block.cells.get(0)
-    if start and (not cell or cell[:2] != (number, live.tags[start])):
+    if not cell or cell[:2] != (number, live.tags[start]):
         raise _wrong(shadow, live, number, start - 1, block, 0)
+
+
+def read_zeros(shadow: Shadow, live: Live, number: int, block: Block | None) -> None:
+    """The state before a request's first token."""
+    if block and block.cells:
+        writer = next(iter(block.cells.values()))[3]
+        difference = f"starts from block {block.id}, which holds what {writer} left, and not zeros"
+        story = [*block_story(block), request_story(live, number)]
+        raise broken(shadow, "reads", token_of(shadow, live, number, 0), difference, story)
 
 
 def _read(shadow: Shadow, live: Live, number: int, position: int, column: int, offset: int) -> None:
