@@ -1,7 +1,7 @@
 """Figures that follow from a plan, whoever made it, and what a scheduler offers."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from multikv_contract import (
     BadInput,
@@ -20,10 +20,14 @@ from multikv_reference.sizes import blocks_needed, ceil_div, content_bytes, page
 
 @dataclass(frozen=True)
 class Offer:
-    """What a scheduler can do, and the values of its own settings besides their defaults."""
+    """What a scheduler can do, and the values of its own settings besides their defaults.
+
+    It is far slower with its `slow_settings`, which a workload has all of or none.
+    """
 
     abilities: Sequence[str]
     settings: Mapping[str, Sequence[Setting]]
+    slow_settings: Mapping[str, Sequence[Setting]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

@@ -34,7 +34,7 @@ def replay(kind, candidate):
 
 
 def test_kinds_reproducers_and_manual_agree():
-    manual = (Path(__file__).parents[2] / "docs" / "vllm.md").read_text()
+    manual = "".join(page.read_text() for page in (SCRIPTS.parents[1] / "docs").glob("vllm*.md"))
     assert {path.stem for path in REPRODUCERS.iterdir()} == set(KINDS)
     assert [kind for kind in KINDS if f"### {kind}\n" not in manual] == []
 
@@ -62,6 +62,7 @@ def test_a_script_shows_each_without_multikv(real_vllm):
     paths = [SCRIPTS / f"{kind.replace('-', '_')}.py" for kind in KINDS]
     assert [path for path in paths if "multikv" in path.read_text()] == []
     env = os.environ | {"VLLM_TARGET_DEVICE": "empty", "VLLM_LOGGING_LEVEL": "FATAL"}
+    paths.sort(key=lambda path: "TRITON_INTERPRET" not in path.read_text())  # before vLLM's import
     command = [sys.executable, "-c", RUN_EACH, *paths]
     done = subprocess.run(command, env=env, capture_output=True, text=True)
     words = re.findall(r"^(FAULT|ok|\d$)", done.stdout, re.MULTILINE)

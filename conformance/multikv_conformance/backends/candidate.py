@@ -99,7 +99,8 @@ class Completed:
         """That of its own scheduler, or of the reference's over its allocator."""
         if not self.schedules:
             return Offer(get_args(Ability), {})
-        return Offer(getattr(self.part, "abilities", ()), getattr(self.part, "settings", {}))
+        settings = (getattr(self.part, name, {}) for name in ("settings", "slow_settings"))
+        return Offer(getattr(self.part, "abilities", ()), *settings)
 
     def plan(self, topology: Topology, options: Options) -> Plan:
         try:

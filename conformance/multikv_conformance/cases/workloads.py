@@ -41,7 +41,8 @@ class Style:
     `keeps` are generated topologies. A `pace` is the chance of another request in a tick; at 0
     each waits for the last answer. `rate` is the chance of using an ability.
     A step has one of so many `parts` of `max_len`. `transfers`
-    is the chance of a connector. One ability of the `focus` is always used.
+    is the chance of a connector. One ability of the `focus` is always used. `block_tokens` replaces
+    every cache's own.
     """
 
     keeps: tuple[str, ...] = (
@@ -64,6 +65,8 @@ class Style:
     rate: float = 0.25
     transfers: float = 0.25
     focus: tuple[str, ...] = ()
+    drafts: tuple[int, ...] = (0, 0, 1, 2, 3)
+    block_tokens: int | None = None
 
 
 _MIXED = Style(requests=(1, 1, 2, 3, 16))
@@ -140,7 +143,7 @@ def served_case(
     """A case with ample memory and no workload yet. Most settings keep the engine's default."""
     able, pick = offer.abilities, random.choice
     in_flight = pick((1, 2, 2, 3)) if "in_flight" in able else 1
-    drafts = pick((0, 0, 1, 2, 3)) if "drafts" in able else 0
+    drafts = pick(style.drafts) if "drafts" in able else 0
     changed = pick((0.0, 0.1, 0.25, 0.5))
     serving = Serving(
         steps_in_flight=in_flight,
@@ -161,9 +164,11 @@ def served_case(
         draft_tokens=drafts,
         checkpoint_blocks=pick((0, 1, 1)),
     )
-    return Case(
-        topology=topology or served_topology(random, pick(style.keeps).split()), options=options
-    ), serving
+    topology = topology or served_topology(random, pick(style.keeps).split())
+    if style.block_tokens:
+        caches = (replace(c, block_tokens=style.block_tokens) for c in topology.caches)
+        topology = replace(topology, caches=tuple(caches))
+    return Case(topology=topology, options=options), serving
 
 
 def with_workload(

@@ -14,6 +14,7 @@ RULES = {
     "leaks": "Each block is held or free: none leaks, none is freed twice, none has two uses.",
     "progress": "Whatever fits finishes, with the tokens that the model sampled.",
     "reuse": "A prefix that the engine's policy keeps, and had no need to evict, is hit.",
+    "stand-in": "The engine's real code does what the fast stand-in for it does.",
 }
 
 

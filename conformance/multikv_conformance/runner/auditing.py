@@ -2,17 +2,24 @@
 
 import io
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import replace
 
 from multikv_conformance.judges.audit import Audit
 from multikv_conformance.judges.clients import check_end
-from multikv_conformance.judges.story import told
+from multikv_conformance.judges.story import RULES, told
 from multikv_conformance.trace.lines import line_of, read_records
 from multikv_conformance.trace.play import play
-from multikv_conformance.verdict.finding import Mismatch, Notes, differences, field_name, mismatch
+from multikv_conformance.verdict.finding import (
+    Finding,
+    Mismatch,
+    Notes,
+    differences,
+    field_name,
+    mismatch,
+)
 from multikv_contract import BadInput, Unsupported, Workload, trace
 from multikv_contract.formats import to_json
 
@@ -50,21 +57,44 @@ def judge_workload(
     workload: Workload,
     notes: Notes,
     twin: trace.Scheduler | None,
+    keep: Callable[[trace.Record], None] = lambda _: None,
 ) -> Audit:
-    """The trace must also equal that of `twin`, if there is one."""
+    """The trace must also equal that of `twin`, if there is one. `keep` gets each record."""
     audit, expected = KeptAudit(header, notes), twin and play(twin, workload)
-    for record in _with_history(play(scheduler, workload)):
-        if expected and (wanted := next(expected)) != record:
-            path, *values = next(
-                differences(*(to_json(r, defaults=True) for r in (wanted, record)))
-            )
-            rule = "With the reference's block ids, an allocator gives the reference's trace."
-            field = f"{wanted.op}: {field_name(path)}"
-            raise mismatch("allocate", audit.shadow.now, field, values[0], values[1], rule)
-        if isinstance(record, trace.End):
-            check_end(audit.shadow, workload, record)
-        audit.see(record)
+    with _with_departures(scheduler):
+        for record in _with_history(play(scheduler, workload)):
+            if expected and (wanted := next(expected)) != record:
+                path, *values = next(
+                    differences(*(to_json(r, defaults=True) for r in (wanted, record)))
+                )
+                rule = "With the reference's block ids, an allocator gives the reference's trace."
+                field = f"{wanted.op}: {field_name(path)}"
+                raise mismatch("allocate", audit.shadow.now, field, values[0], values[1], rule)
+            if isinstance(record, trace.End):
+                check_end(audit.shadow, workload, record)
+            audit.see(record)
+            keep(record)
     return audit
+
+
+@contextmanager
+def _with_departures(scheduler: trace.Scheduler) -> Iterator[None]:
+    """Where real code has left its stand-in explains a broken rule, and is a failure by itself."""
+    departures: list[str] = getattr(scheduler, "departures", [])
+    try:
+        yield
+    except Mismatch as failure:
+        if not departures:
+            raise
+        finding = failure.finding
+        raise Mismatch(replace(finding, changes=(departures[0], *finding.changes))) from None
+    except Exception:
+        if not departures:
+            raise
+    if departures:
+        first, *others = departures[:_RECENT]
+        rule = RULES["stand-in"]
+        raise Mismatch(Finding("allocate", "stand-in", first, rule, tuple(others), "stand-in"))
 
 
 def _with_history(records: Iterator[trace.Record]) -> Iterator[trace.Record]:

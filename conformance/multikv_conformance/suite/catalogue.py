@@ -9,6 +9,7 @@ from itertools import product
 from typing import TYPE_CHECKING
 
 from multikv_conformance.backends.candidate import REFERENCE, Candidate
+from multikv_conformance.cases.brief import BRIEF
 from multikv_conformance.cases.large import ARITHMETIC, DEAR
 from multikv_conformance.cases.overlaps import MEMORY_BYTES, near_overlaps
 from multikv_conformance.cases.parts import parts, staged
@@ -237,9 +238,7 @@ def _workloads(candidate: Candidate, settings: Settings, level: Level) -> Iterat
     if level != "allocate" or candidate.slow:
         return
     share, generated, examples = _WORKLOADS[candidate.backend.schedules]
-    shallow = [
-        topology for topology in SHALLOW if not topology.borrows
-    ]  # the generated are like it
+    shallow = [topology for topology in SHALLOW if not topology.borrows]
     rounds = range(share * (5 if settings.thorough else 1))
     rows = [*shallow, *[None] * generated]
     for seed, (part, (number, topology)) in enumerate(product(rounds, enumerate(rows))):
@@ -255,3 +254,8 @@ def _workloads(candidate: Candidate, settings: Settings, level: Level) -> Iterat
         exploration = Exploration(candidate, settings.judge, settings.seed * 1000 + 500 + number)
         run = partial(exploration.workloads, examples, None, [TIERED])
         yield Check(candidate, "generated", "allocate", f"workloads-tiered-{number}", run)
+    slow = range((5 if settings.thorough else 1) * bool(candidate.backend.offer.slow_settings))
+    for seed, (part, (style, brief)) in enumerate(product(slow, BRIEF.items())):
+        exploration = Exploration(candidate, settings.judge, settings.seed * 1000 + 700 + seed)
+        run = partial(exploration.slow_workloads, *brief)
+        yield Check(candidate, "generated", "allocate", f"worker-{style}-{part}", run)

@@ -9,6 +9,7 @@ from typing import get_args
 from multikv_conformance.backends.vllm import known
 from multikv_conformance.backends.vllm.config import settings_of
 from multikv_conformance.backends.vllm.known_workloads import kind_in_workload
+from multikv_conformance.backends.vllm.model_runner import SLOW_SETTINGS
 from multikv_conformance.backends.vllm.plan import probe_settings, vllm_plan
 from multikv_conformance.backends.vllm.probe import load_vllm
 from multikv_conformance.backends.vllm.scheduler import VllmScheduler
@@ -23,6 +24,7 @@ class VllmBackend:
 
     policies: tuple[str, ...] = ("published", "vllm")
     layouts = ("block", "layer")
+    slow_settings = SLOW_SETTINGS
     strict = False
 
     def __init__(self) -> None:

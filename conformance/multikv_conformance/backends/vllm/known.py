@@ -51,6 +51,10 @@ KINDS = {
     "load-deadlock": "loads reserve too little for a window or a state, and wait for each other",
     "failed-load-token": "after a failed synchronous load, a token in flight is taken as real",
     "split-grid": "with unequal blocks, a prompt's last state is not saved where a hit can use it",
+    "slots-wrap": "a slot past 2**31 wraps, for it is computed in 32 bits",
+    "unpinned-copies": "without pinned memory, two block copies in one step get wild addresses",
+    "padded-first-token": "a prompt of one token is padded with drafts, which stay in its state",
+    "dynamic-capture": "Mamba2 fails an assertion when graphs for fewer drafts are captured",
 }
 
 

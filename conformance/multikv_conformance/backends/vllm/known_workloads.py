@@ -1,7 +1,7 @@
 """Recognising vLLM's known failures at the allocate level, each by its symptom and its input."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -12,11 +12,19 @@ from multikv_contract import Case, Options, Plan, Serving, Tick, Workload, trace
 from multikv_reference.plan import plan as reference_plan
 from multikv_reference.sizes import ceil_div
 
+_DEPARTURE = r"[^:]*, the real model runner: "
+
 
 def kind_in_workload(case: Case, finding: Finding, start: Callable[..., Any]) -> str | None:
     """`start` makes a scheduler, for a kind whose cause shows only when the case is run again."""
     if (workload := case.workload) is None or not finding.checker:
         return None
+    if "worker" in workload.serving.settings:
+        first = (*finding.changes, "")[0] if finding.checker != "stand-in" else finding.difference
+        if re.match(_DEPARTURE, first):
+            return _kind_of_departure(case.options, workload, first)
+        if any("v1/worker/" in line for line in finding.log) or ", program (" in finding.difference:
+            return _kind_of_crash(workload.serving.settings, finding.difference)
     options, serving, plan = (
         case.options,
         workload.serving,
@@ -59,6 +67,26 @@ def kind_in_workload(case: Case, finding: Finding, start: Callable[..., Any]) ->
     if finding.difference.startswith(("never ends", "is preempted")):
         return _kind_of_stall(plan, options, workload, states, finding)
     return None
+
+
+def _kind_of_departure(options: Options, workload: Workload, departure: str) -> str | None:
+    if slots := re.search(r"compute_slot_mappings .* the slot (\S+) .*, for (\d+)$", departure):
+        got, due = map(int, slots.groups())
+        return "slots-wrap" if due >= 2**31 and (due - got) % 2**32 == 0 else None
+    padded = re.search(
+        rf"lets (.+), from token 0 in [^,]+, start from zeros .*after {1 + options.draft_tokens}"
+        r" tokens in block \d+; it should start from zeros and save after 1 .*, after 2 ",
+        departure,
+    )
+    prompts = {request.request: len(request.prompt) for request in workload.requests}
+    return "padded-first-token" if padded and prompts.get(padded[1]) == 1 else None
+
+
+def _kind_of_crash(settings: Mapping[str, object], error: str) -> str | None:
+    if re.search("_copy_runs_kernel.* an address in no tensor", error):
+        return None if settings.get("pinned_memory", True) else "unpinned-copies"
+    is_dynamic = "dynamic_drafts" in settings and settings.get("state_builder") == "mamba2"
+    return "dynamic-capture" if is_dynamic and "max_query_len == 1 +" in error else None
 
 
 def _recomputes_in_flight(workload: Workload) -> bool:

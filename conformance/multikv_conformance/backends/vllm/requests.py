@@ -29,7 +29,7 @@ def vllm_request(
     )
     if given.adapter is not None:  # a name keeps its id when other weights are loaded under it
         name = given.adapter_name or given.adapter
-        fields["lora_request"] = vllm.LoRARequest(name, 1 + _number(name), given.adapter)
+        fields["lora_request"] = vllm.LoRARequest(name, 1 + _number(name) // 4, given.adapter)
     if turn is given and given.media:
         fields |= (
             _embedded(given)

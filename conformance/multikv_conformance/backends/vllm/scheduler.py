@@ -14,6 +14,7 @@ from unittest.mock import patch
 from multikv_conformance.backends.vllm.config import having, media_budget, scheduler_config
 from multikv_conformance.backends.vllm.groups import cache_config
 from multikv_conformance.backends.vllm.header import vllm_header
+from multikv_conformance.backends.vllm.model_runner import real_runner
 from multikv_conformance.backends.vllm.requests import vllm_request
 from multikv_conformance.backends.vllm.transfers import Transfers
 from multikv_conformance.backends.vllm.worker import Worker
@@ -37,7 +38,10 @@ class _Client:
 
 
 class VllmScheduler:
-    """`real` is vLLM's. A tick ends with a step in flight, so that an abort can fall within one."""
+    """`real` is vLLM's. A tick ends with a step in flight, so that an abort can fall within one.
+
+    `departures` say where the real model runner, if it runs, has differed from the stand-in.
+    """
 
     def __init__(
         self, vllm: Any, topology: Topology, plan: Plan, options: Options, serving: Serving
@@ -66,6 +70,8 @@ class VllmScheduler:
             connector.is_even = len({g.block_tokens for g in plan.groups if g.keep == "all"}) < 2
         self.header = vllm_header(config, self.real, plan, options, serving)
         self._worker = Worker(vllm, config, self.header, options)
+        self.departures: list[str] = []
+        self._runner = real_runner(vllm, self.real, self.header, options, serving, self.departures)
         self._transfers = connector and Transfers(vllm, connector, self.header, self._worker)
         self._submitted: dict[str, Submit] = {}
         self._clients: dict[str, _Client] = {}
@@ -124,17 +130,17 @@ class VllmScheduler:
             lines.append(trace.Release(name, for_room=name not in self._reset))
         self._reset = set()
         lines += self._worker.update(output, self._submitted)
-        self._report_tables(output.num_scheduled_tokens)
-        if output.new_block_ids_to_zero:
-            lines.append(trace.Zero(tuple(output.new_block_ids_to_zero)))
-        lines += [trace.Copy(*pair) for pair in output.kv_cache_block_copies or ()]
-        lines += self._transfers.begin(output, tick) if self._transfers else []
+        loads = self._transfers.begin(output, tick) if self._transfers else []
         done = self._worker.run(output, tick.accept)
-        lines += [*done.before, trace.Step(tuple(done.chunks)), *done.after]
-        names = list(output.num_scheduled_tokens)
+        if self._runner:
+            done = self._runner.run(output, done, loads)
+        self._report_tables(done.tables)
+        step = trace.Step(tuple(done.chunks), tuple(done.padding))
+        lines += [*done.updates, *loads, *done.before, step, *done.after]
+        names = list(done.sampled)
         kind = self._vllm.ModelRunnerOutput
         fields = {"req_ids": names, "req_id_to_index": {name: n for n, name in enumerate(names)}}
-        result = kind(sampled_token_ids=done.sampled, **having(kind, fields))
+        result = kind(sampled_token_ids=list(done.sampled.values()), **having(kind, fields))
         if self._transfers:
             ended, result.kv_connector_output = self._transfers.poll(tick)
             lines += ended
@@ -174,7 +180,7 @@ class VllmScheduler:
     def _end(self, name: str, reason: Literal["finished", "aborted", "failed"]) -> None:
         self._trace.append(trace.End(name, reason, tuple(self._clients.pop(name).output)))
 
-    def _report_tables(self, batch: dict[str, int]) -> None:
+    def _report_tables(self, batch: dict[str, list[list[int]]]) -> None:
         """A request holds what the scheduler says. A pass reaches that through the worker's table.
 
         Releases come first, as they did in the scheduler.
@@ -183,7 +189,7 @@ class VllmScheduler:
         for name, client in self._clients.items():
             for group, table in enumerate(self.real.kv_cache_manager.get_block_ids(name)):
                 if name in batch and self.header.groups[group].keep != "state":
-                    held, known = set(table), self._worker.rows[name].tables[group]
+                    held, known = set(table), batch[name][group]
                     pairs = zip(known, table, strict=False)
                     table = [block if column and block in held else 0 for block, column in pairs]
                 if table != (old := client.tables[group]):

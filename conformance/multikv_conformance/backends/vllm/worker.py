@@ -1,6 +1,7 @@
 """A stand-in for vLLM's model runner: it does what a `SchedulerOutput` asks, as lines of a trace.
 
-Its tables only grow, and it counts a request's tokens itself, as the V2 model runner does.
+Its tables only grow, and it counts a request's tokens itself, as the V2 model runner does. It is
+far faster than the real one, in `model_runner`, which is compared with it.
 """
 
 import inspect
@@ -33,12 +34,18 @@ class Row:
 
 @dataclass
 class Pass:
-    """One step's lines, and the tokens that it samples for each request."""
+    """One step's lines, and for each request its tables and the tokens that it samples.
 
+    `updates` come before a connector's loads, and `before` after them.
+    """
+
+    updates: list[trace.Record] = field(default_factory=list)
     before: list[trace.Record] = field(default_factory=list)
     chunks: list[trace.Chunk] = field(default_factory=list)
     after: list[trace.Record] = field(default_factory=list)
-    sampled: list[list[int]] = field(default_factory=list)
+    padding: list[tuple[int, int]] = field(default_factory=list)
+    tables: dict[str, list[list[int]]] = field(default_factory=dict)
+    sampled: dict[str, list[int]] = field(default_factory=dict)
 
 
 class Worker:
@@ -85,6 +92,9 @@ class Worker:
 
     def run(self, output: Any, accept: tuple[int, ...]) -> Pass:
         done = Pass()
+        if output.new_block_ids_to_zero:
+            done.updates.append(trace.Zero(tuple(output.new_block_ids_to_zero)))
+        done.updates += [trace.Copy(*pair) for pair in output.kv_cache_block_copies or ()]
         for place, (name, count) in enumerate(output.num_scheduled_tokens.items()):
             row, drafts = self.rows[name], len(output.scheduled_spec_decode_tokens.get(name, ()))
             start, certain = row.length, row.length + count - drafts
@@ -100,9 +110,10 @@ class Worker:
             )
             done.after += [trace.Rollback(name, drafts - right)] if drafts else []
             row.length, row.drafted = certain + right, certain >= row.prefill
-            done.sampled.append(coming[: right + 1] if row.drafted else [])
+            done.tables[name] = row.tables
+            done.sampled[name] = coming[: right + 1] if row.drafted else []
             if row.drafted:  # after a failed load it samples a token again
-                row.tokens[certain:] = done.sampled[-1]
+                row.tokens[certain:] = done.sampled[name]
         return done
 
     def state_blocks(
