@@ -9,10 +9,10 @@ from pathlib import Path
 import pytest
 
 from multikv_conformance.backends.candidate import THE_REFERENCE
-from multikv_conformance.backends.vllm.known import KINDS, REPRODUCERS, KnownFailure
+from multikv_conformance.backends.vllm.known import IN_KERNELS, KINDS, REPRODUCERS, KnownFailure
 from multikv_conformance.golden.check import golden_trial, load_cases
 from multikv_conformance.runner.named import Named
-from multikv_conformance.runner.survey import reproduce, survey
+from multikv_conformance.runner.survey import level_of, reproduce, survey
 from multikv_conformance.verdict.finding import Mismatch
 from multikv_conformance.verdict.standing import exit_status
 from multikv_contract import Unsupported
@@ -21,6 +21,7 @@ from multikv_models.miniatures import MINIATURES
 SCRIPTS = Path(__file__).parents[2] / "reproducers" / "vllm"
 # The policy `vllm` gives this plan too, so it equals vLLM's and fails only the invariants.
 SHARED = "overlapping-strides"
+OTHERS = [kind for kind in KINDS if kind not in IN_KERNELS]  # test_vllm_kernels.py has those
 RUN_EACH = """
 import runpy, sys
 for path in sys.argv[1:]:
@@ -30,7 +31,7 @@ for path in sys.argv[1:]:
 
 def replay(kind, candidate):
     (case,) = load_cases(REPRODUCERS / f"{kind}.json").values()
-    golden_trial(case, candidate).run("allocate" if case.events or case.workload else "plan")
+    golden_trial(case, candidate).run(level_of(kind, case))
 
 
 def test_kinds_reproducers_and_manual_agree():
@@ -49,7 +50,7 @@ def test_the_reference_fails_only_the_plan_that_it_shares():
     assert failed == [SHARED]
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", OTHERS)
 def test_a_reproducer_fails_and_is_recognised(vllm_candidate, kind):
     assert reproduce(kind).status == "known"
     with pytest.raises(Unsupported) as raised:
@@ -59,7 +60,7 @@ def test_a_reproducer_fails_and_is_recognised(vllm_candidate, kind):
 
 def test_a_script_shows_each_without_multikv(real_vllm):
     """They share one process, for vLLM takes seconds to import."""
-    paths = [SCRIPTS / f"{kind.replace('-', '_')}.py" for kind in KINDS]
+    paths = [SCRIPTS / f"{kind.replace('-', '_')}.py" for kind in OTHERS]
     assert [path for path in paths if "multikv" in path.read_text()] == []
     env = os.environ | {"VLLM_TARGET_DEVICE": "empty", "VLLM_LOGGING_LEVEL": "FATAL"}
     paths.sort(key=lambda path: "TRITON_INTERPRET" not in path.read_text())  # before vLLM's import

@@ -9,7 +9,7 @@ import click
 
 from multikv_conformance.backends.candidate import Candidate, Completed
 from multikv_conformance.backends.vllm import Strict, VllmBackend
-from multikv_conformance.backends.vllm.known import KINDS, REPRODUCERS
+from multikv_conformance.backends.vllm.known import IN_KERNELS, KINDS, REPRODUCERS
 from multikv_conformance.reports.terminal import suite_report
 from multikv_conformance.runner.check import Check, saved
 from multikv_conformance.runner.explore import Exploration
@@ -17,7 +17,7 @@ from multikv_conformance.runner.planned import Judge
 from multikv_conformance.runner.trial import Trial
 from multikv_conformance.verdict.results import Result, Run
 from multikv_conformance.verdict.standing import exit_status
-from multikv_contract import BadInput, Level
+from multikv_contract import BadInput, Case, Level
 from multikv_contract.formats import read_cases
 
 _ARGUMENTS = ("--backend", "vllm")
@@ -42,11 +42,15 @@ def survey(topologies: int, life_cycles: int, judge: Judge, seed: int, failures:
     return Run(results, {"seed": str(seed), "judge": judge}, notes, time.perf_counter() - started)
 
 
+def level_of(kind: str, case: Case) -> Level:
+    return "store" if kind in IN_KERNELS else "allocate" if case.events or case.workload else "plan"
+
+
 def reproduce(kind: str) -> Result:
     """A known failure, or a fixed one if its reproducer passes."""
     (case,) = read_cases(REPRODUCERS / f"{kind}.json").values()
     candidate = Candidate(Completed(Strict(), "vllm"), _ARGUMENTS)
-    level: Level = "allocate" if case.events or case.workload else "plan"
+    level = level_of(kind, case)
     trial = Trial(case, candidate, "invariants" if case.expect is None else "exact")
     check = Check(candidate, "reproducers", level, kind, partial(trial.run, level))
     result = check.result(trial.judge, shrinks=False)

@@ -13,6 +13,7 @@ from multikv_conformance.cases.brief import BRIEF
 from multikv_conformance.cases.large import ARITHMETIC, DEAR
 from multikv_conformance.cases.overlaps import MEMORY_BYTES, near_overlaps
 from multikv_conformance.cases.parts import parts, staged
+from multikv_conformance.cases.served_shapes import SERVED
 from multikv_conformance.cases.topologies import AWKWARD
 from multikv_conformance.cases.workloads import TIERED
 from multikv_conformance.golden.check import golden_trial
@@ -180,7 +181,8 @@ def _arithmetic(candidate: Candidate, settings: Settings, level: Level) -> Itera
             check_arithmetic(dirty, trial.case, stepped, narrows=not candidate.is_engine)
         return trial.notes
 
-    for topology, scenario in ARITHMETIC if level == "store" else ():
+    served = SERVED if candidate.backend.traits.interpreted else ()
+    for topology, scenario in (*ARITHMETIC, *served) if level == "store" else ():
         is_idle = candidate.is_slow(level) or candidate.backend.part is REFERENCE
         if topology in DEAR and is_idle and not settings.thorough:
             continue

@@ -1,12 +1,12 @@
-"""Real vLLM as a backend: its planner and its scheduler, on a CPU. See docs/vllm.md."""
+"""Real vLLM as a backend: its planner, scheduler and kernels, on a CPU. See docs/vllm.md."""
 
 from functools import partial
 from importlib import import_module
 from inspect import getfile
 from pathlib import Path
-from typing import get_args
+from typing import TYPE_CHECKING, Any, get_args
 
-from multikv_conformance.backends.vllm import known
+from multikv_conformance.backends.vllm import device, known
 from multikv_conformance.backends.vllm.config import settings_of
 from multikv_conformance.backends.vllm.known_workloads import kind_in_workload
 from multikv_conformance.backends.vllm.model_runner import SLOW_SETTINGS
@@ -14,7 +14,10 @@ from multikv_conformance.backends.vllm.plan import probe_settings, vllm_plan
 from multikv_conformance.backends.vllm.probe import load_vllm
 from multikv_conformance.backends.vllm.scheduler import VllmScheduler
 from multikv_conformance.verdict.finding import Finding
-from multikv_contract import Ability, Case, Options, Plan, Serving, Topology
+from multikv_contract import Ability, Case, Index, Options, Plan, Serving, Topology
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 __all__ = ["Strict", "VllmBackend"]
 
@@ -26,6 +29,8 @@ class VllmBackend:
     layouts = ("block", "layer")
     slow_settings = SLOW_SETTINGS
     strict = False
+    precision, interpreted, features = "cache", True, ("padding", "parts")
+    page_layouts = ("token_major", "head_major", "value_major", "channel_major", "history_major")
 
     def __init__(self) -> None:
         self._vllm = load_vllm()
@@ -34,7 +39,7 @@ class VllmBackend:
         self.settings = settings_of(self._vllm)
         scores = hasattr(self._vllm.Request, "get_prefix_cache_hit_limit")
         self.abilities = tuple(each for each in get_args(Ability) if scores or each != "max_hit")
-        self.levels = ("plan", "allocate") if self._vllm.plans else ("allocate",)
+        self.levels = (*["plan"] * self._vllm.plans, "allocate", "store", "forward")
         if self._vllm.plans:
             probe_settings(self._vllm)
 
@@ -47,6 +52,12 @@ class VllmBackend:
         self, topology: Topology, plan: Plan, options: Options, serving: Serving
     ) -> VllmScheduler:
         return VllmScheduler(self._vllm, topology, plan, options, serving)
+
+    def store(self, topology: Topology, plan: Plan, index: Index, memory: "Tensor") -> Any:
+        from multikv_conformance.backends.vllm.kernels.store import KernelStore
+
+        device.find("vllm.triton_utils")
+        return KernelStore(topology, plan, index, memory, strict=self.strict)
 
     def known_failure(self, case: Case, finding: Finding) -> str | None:
         if self.strict:

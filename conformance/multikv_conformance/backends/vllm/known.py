@@ -30,7 +30,15 @@ from multikv_reference.sizes import buckets, page_bytes, retention
 Planner = Callable[[Topology, Options], Plan]
 
 REPRODUCERS = Path(__file__).parent / "reproducers"
+# These are of the level store, and docs/vllm-kernels.md has their sections.
+IN_KERNELS = {
+    "table-overread": "unified attention reads a whole tile of a block table, past the table's end",
+    "twice-stored-result": "with 5 or 7 query heads to a group, two programs store one result",
+    "freed-chunk-nan": "attention within a chunk multiplies a freed block's NaN by zero",
+    "freed-scale-nan": "attention within a window multiplies a freed block's scale by zero",
+}
 KINDS = {
+    **IN_KERNELS,
     "empty-part": "a bucket of several page sizes is split into a part with no cache",
     "lost-caches": "a bucket with unequal columns loses caches when it is split",
     "padded-page-grown": "a padded page is given a larger block, and misses the common size",

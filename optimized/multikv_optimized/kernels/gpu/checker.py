@@ -48,9 +48,20 @@ _UNKNOWN = _Origin("an address", 1, 2**63)
 
 
 class Checker:
-    """`moved` counts, for each kernel, the distinct bytes of every load and store."""
+    """`moved` counts, for each kernel, the distinct bytes of every load and store.
 
-    def __init__(self, pool: Tensor | None = None, *, stores_may_overlap: bool = False) -> None:
+    A race that `excuses` accepts is not raised. With `backwards`, the last program runs first.
+    """
+
+    def __init__(
+        self,
+        pool: Tensor | None = None,
+        *,
+        stores_may_overlap: bool = False,
+        excuses: Callable[[KernelFault], bool] = lambda _: False,
+        backwards: bool = False,
+    ) -> None:
+        self._excuses, self._backwards = excuses, backwards
         self.moved: Counter[str] = Counter()
         self._pool, self._of_stores = pool, not stores_may_overlap
         self._allowed: dict[bool, list[tuple[int, int]]] | None = None
@@ -86,15 +97,15 @@ class Checker:
             _checkers.pop()
 
     @contextmanager
-    def _launch(self, kernel: str, given: dict[str, Any], seen: dict[str, Any]) -> Iterator[None]:
+    def _launch(self, kernel: str, given: dict[str, Any], seen: dict[str, Any]) -> Iterator[bool]:
         self._kernel, self._overflow, self._has_atomics = kernel, "", False
         self._accesses: list[Access] = []
         for name, value in given.items():
             self._mark(name, value, seen[name])
         try:
             with changed(self._hooks()):
-                yield
-            found = None if self._has_atomics else race(self._accesses, of_stores=self._of_stores)
+                yield self._backwards
+            self._raise_race()
         except Exception as error:
             cause: BaseException | None = error
             while cause is not None and not isinstance(cause, KernelFault):
@@ -104,15 +115,20 @@ class Checker:
             raise cause from None
         finally:
             self._accesses = []
-        if found:
+
+    def _raise_race(self) -> None:
+        while not self._has_atomics and (found := race(self._accesses, of_stores=self._of_stores)):
             store, other = found
-            verb = "writes" if other.storing else "reads"
-            raise KernelFault(
-                f"{kernel}, program {other.program}, {other.line}: races on {other.argument}:"
-                f" it {verb} what program {store.program} writes at {store.line}",
-                kernel,
+            fault = KernelFault(
+                f"{self._kernel}, program {other.program}, {other.line}: races on {other.argument}:"
+                f" it {'writes' if other.storing else 'reads'} what program {store.program} writes"
+                f" at {store.line}",
+                self._kernel,
                 other.argument,
             )
+            if not self._excuses(fault):
+                raise fault
+            self._accesses = [one for one in self._accesses if one.argument != other.argument]
 
     def _mark(self, name: str, value: Any, pointer: Any) -> None:
         """A pointer's type object survives arithmetic and reshaping, so it carries the origin."""

@@ -24,7 +24,7 @@ Change = tuple[Any, str, Any]
 Watcher = Callable[[str, dict[str, Any], dict[str, Any]], AbstractContextManager[object]]
 
 # The last is entered around each launch, with the kernel's name, and with its arguments both as
-# they were given and as the kernel sees them.
+# they were given and as the kernel sees them. If it gives True, the last program runs first.
 watchers: list[Watcher] = [lambda *_: nullcontext()]
 _builder = interpreter.interpreter_builder
 _patch_language = interpreter._patch_lang
@@ -86,8 +86,8 @@ def _launch(executor: Any, *positional: Any, **named: Any) -> None:
             for name, value in on_host.items()
         }
         _builder.set_grid_dim(*grid)
-        with watchers[-1](executor.fn.__name__, on_host, seen):
-            for program in product(*map(range, grid)):
+        with watchers[-1](executor.fn.__name__, on_host, seen) as backwards:
+            for program in product(*(range(size)[:: -1 if backwards else 1] for size in grid)):
                 _builder.set_grid_idx(*program)
                 executor.fn(**seen)
     executor._restore_args_dev((), (), given, on_host)

@@ -78,6 +78,12 @@ def rounds(runs: Iterable[Run]) -> list[list[Run]]:
     return found
 
 
+def state_indices(runs: Sequence[Run], idle: int, stride: int) -> Tensor:
+    """The block that each run ends in, as the first column of a table `stride` wide."""
+    blocks = [*(run.slots[-1] for run in runs), *[0] * idle]
+    return int32([[block, *[0] * (stride - 1)] for block in blocks])[:, 0]
+
+
 def tokens_of(runs: Iterable[Run]) -> list[int]:
     return [token for run in runs for token in run.tokens]
 

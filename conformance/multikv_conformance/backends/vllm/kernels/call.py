@@ -32,10 +32,11 @@ class Call:
         seed: str,
         *,
         strict: bool,
+        reported: set[str],
     ) -> None:
         self.batch, self.paged, self.states, self.strict = batch, paged, states, strict
         self.names: list[str] = []
-        self.met = 0
+        self.met, self._reported = 0, reported
         self._random = Random(seed)
 
     def require(self, condition: object, reason: str) -> None:
@@ -43,6 +44,9 @@ class Call:
         if not condition:
             raise Declined(reason)
         self.met += 1
+
+    def require_few(self, count: int, most: int = 160) -> None:
+        self.require(count <= most, "the step is too long for the interpreter")
 
     def choose(self, *options: T) -> T:
         """One of them, and the same one when the case is run again."""
@@ -66,7 +70,7 @@ class Call:
             try:
                 inspect.signature(function).bind(*arguments, **named)
             except TypeError as error:
-                what = name or getattr(function, "__qualname__", function)
+                what = name or getattr(function, "__qualname__", "function")
                 raise Unsupported(f"this vLLM's {what} does not fit the adapter: {error}") from None
             if name:
                 self.note(name)
@@ -78,3 +82,9 @@ class Call:
         """After a failure of a known kind the reference serves the call, unless it is `strict`."""
         if not self.strict:
             raise KnownFailure(kind)
+
+    def known_once(self, kind: str) -> None:
+        """For a failure that leaves a result to judge: a store gives up only one such call."""
+        if kind not in self._reported:
+            self._reported.add(kind)
+            self.known(kind)

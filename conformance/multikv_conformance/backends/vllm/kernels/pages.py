@@ -28,6 +28,9 @@ class Pages(Generic[C]):
     blocks: int
     memory: Tensor
 
+    def block(self, block: int) -> Tensor:
+        return self.memory[self.page.offset + block * self.page.stride :][: self.page.bytes]
+
     def view(
         self, dtype: torch.dtype, shape: tuple[int, ...], strides: tuple[int, ...], start: int = 0
     ) -> Tensor:

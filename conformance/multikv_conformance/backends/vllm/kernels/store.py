@@ -4,14 +4,17 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from random import Random
 from typing import Any
 
 from torch import Tensor
 
 from multikv_conformance.backends.vllm import device
+from multikv_conformance.backends.vllm.kernels import convolution, delta, latent, paged
 from multikv_conformance.backends.vllm.kernels.batch import Batch
 from multikv_conformance.backends.vllm.kernels.call import Call
 from multikv_conformance.backends.vllm.kernels.pages import Declined, Pages
+from multikv_conformance.backends.vllm.settings import MissingSetting
 from multikv_contract import (
     Container,
     Index,
@@ -27,13 +30,12 @@ from multikv_contract import (
 # For each operation, the functions that may serve it. One takes a `Call` and then the operation's
 # own arguments, and begins with `call.require`. One that is listed twice is tried first more often.
 CANDIDATES: dict[str, list[Callable[..., Any]]] = {
-    "write": [],
+    "write": [paged.write],
     "pool": [],
     "select": [],
-    "attend": [],
-    "taps": [],
-    "convolve": [],
-    "delta": [],
+    "attend": [paged.attend, latent.attend],
+    "convolve": [convolution.convolve],
+    "delta": [delta.delta],
 }
 
 
@@ -44,32 +46,35 @@ class KernelStore:
         self, topology: Topology, plan: Plan, index: Index, memory: Tensor, *, strict: bool
     ) -> None:
         caches = {cache.name: cache for cache in topology.caches}
-        paged: list[Pages[Any]] = []
+        rows: list[Pages[Any]] = []
         states: list[Pages[Any]] = []
         for entry in sorted(index.entries, key=lambda entry: entry.slot.value):
             cache, group = caches[entry.name], plan.groups[entry.group.value]
             blocks = group.num_blocks or plan.num_blocks or 0
             place = entry.group.value, group, plan.pages[cache.name], blocks, memory
             kept: Any = cache
-            (states if isinstance(cache, StateCache) else paged).append(Pages(kept, *place))
-        self._paged, self._states = Container(PagedSlot, paged), Container(RecurrentSlot, states)
-        self._index, self._strict, self.kernel = index, strict, ""
+            (states if isinstance(cache, StateCache) else rows).append(Pages(kept, *place))
+        self._paged, self._states = Container(PagedSlot, rows), Container(RecurrentSlot, states)
+        self._index, self.kernel = index, ""
+        self._call = partial(Call, strict=strict, reported=set())
         vars(self).update({name: partial(self._serve, name) for name in CANDIDATES})
 
     def begin(self, step: Step) -> None:
-        """vLLM copies blocks in its worker, so the copies are the reference's."""
+        """vLLM's own copies of blocks are its worker's, and are judged with it."""
         self._batch, self._calls, self.kernel = Batch(step), Counter[str](), ""
-        if step.copies:
-            raise Unsupported("vLLM's worker copies blocks, and is judged at the level allocate")
+        for copy in step.copies:
+            for pages in (*self._paged, *self._states):
+                if pages.number == copy.group.value:
+                    pages.block(copy.target).copy_(pages.block(copy.source))
         self._index.attach(step)
 
     def _serve(self, operation: str, *arguments: Any, **named: Any) -> Any:
         self._calls[operation] += 1
         seed = f"{self._batch.starts} {self._batch.ends} {operation} {self._calls[operation]}"
-        call = Call(self._batch, self._paged, self._states, seed, strict=self._strict)
         refusals = {-1: f"vLLM has no Triton kernel for {operation}"}
-        for candidate in call.shuffled(CANDIDATES[operation]):
-            call.met, call.names = 0, []
+        candidates = CANDIDATES[operation]
+        for candidate in Random(f"{seed} order").sample(candidates, len(candidates)):
+            call = self._call(self._batch, self._paged, self._states, seed)
             try:
                 with self._undoing(operation, arguments), device.running():
                     return candidate(call, *arguments, **named)
@@ -85,13 +90,15 @@ class KernelStore:
         views = []
         if operation in ("taps", "convolve", "delta"):
             pages = self._states[arguments[0]]
-            for block in {slot for run in self._batch.runs(pages) for slot in run.slots}:
-                start = pages.page.offset + block * pages.page.stride
-                views.append(pages.memory[start : start + pages.page.bytes])
+            views = [
+                pages.block(slot) for run in self._batch.runs(pages) for slot in set(run.slots)
+            ]
         before = [view.clone() for view in views]
         try:
             yield
-        except Unsupported:
+        except (Unsupported, MissingSetting) as refusal:
             for view, kept in zip(views, before, strict=True):
                 view.copy_(kept)
+            if isinstance(refusal, MissingSetting):
+                raise Unsupported(refusal.cause) from None
             raise

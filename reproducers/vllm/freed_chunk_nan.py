@@ -1,0 +1,48 @@
+"""vLLM 0.35.0: unified attention with `chunk_lookback` returns NaN from a block it does not see.
+
+Chunks are 16 tokens, with no lookback, so token 20 sees tokens 16 to 20. Their tile begins in the
+block before. The kernel zeroes the values outside a window of 16 tokens, not those outside the
+chunk, and a weight of 0 times NaN is NaN.
+Expected: a result that does not depend on that block. This runs in Triton's interpreter.
+"""
+
+import os
+
+os.environ.update(TRITON_INTERPRET="1", CUDA_VISIBLE_DEVICES="")  # the latter keeps Triton on
+os.environ.setdefault("VLLM_TARGET_DEVICE", "cpu")
+os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
+
+import torch
+from vllm.v1.attention.ops.triton_unified_attention import unified_attention
+
+
+def main() -> int:
+    cache, query = torch.randn(2, 16, 1, 32), torch.randn(1, 1, 32)
+    cache[0] = torch.nan  # the null block, which stands for every freed one
+    out, table = torch.empty_like(query), torch.tensor([[0, 1]], dtype=torch.int32)
+    unified_attention(
+        q=query,
+        k=cache,
+        v=cache,
+        out=out,
+        cu_seqlens_q=torch.tensor([0, len(query)], dtype=torch.int32),
+        max_seqlen_q=len(query),
+        seqused_k=torch.tensor([21], dtype=torch.int32),
+        max_seqlen_k=21,
+        softmax_scale=1.0,
+        causal=True,
+        window_size=(15, 0),
+        block_table=table,
+        softcap=0,
+        q_descale=None,
+        k_descale=None,
+        v_descale=None,
+        chunk_lookback=0,
+    )
+    is_wrong = bool(out.isnan().any())
+    print("FAULT: the result is NaN" if is_wrong else "ok")
+    return int(is_wrong)
+
+
+if __name__ == "__main__":
+    raise SystemExit(main())
