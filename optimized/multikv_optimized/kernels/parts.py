@@ -37,7 +37,7 @@ def pack(parts: Sequence[RowPart], heads: Tensor, sections: int) -> list[Tensor]
         if not part.scale_group:
             pieces[0].append(_viewed(numbers.to(_dtype(part)), torch.uint8))
             continue
-        groups = numbers.unflatten(1, (-1, part.scale_group))
+        groups = torch.unflatten(numbers, 1, (-1, part.scale_group))
         scales = _scales(part, groups)
         quantized = (groups / scales[:, :, None]).to(_dtype(part)).flatten(1)
         if part.scale == "exponent":
@@ -63,7 +63,7 @@ def unpack(parts: Sequence[RowPart], sections: Sequence[Tensor]) -> Tensor:
             scales = take(-1, scale_bytes(part))
             if part.scale == "exponent":
                 scales = scales.int() << _MANTISSA_BITS
-            groups = numbers.unflatten(1, (-1, part.scale_group))
+            groups = torch.unflatten(numbers, 1, (-1, part.scale_group))
             groups *= _viewed(scales, torch.float32)[:, :, None]
     return heads
 
