@@ -62,6 +62,7 @@ KINDS = {
     "slots-wrap": "a slot past 2**31 wraps, for it is computed in 32 bits",
     "unpinned-copies": "without pinned memory, two block copies in one step get wild addresses",
     "padded-first-token": "a prompt of one token is padded with drafts, which stay in its state",
+    "decode-as-prefill": "a Mamba2 decode that is sorted after a prefill loses its accepted drafts",
     "dynamic-capture": "Mamba2 fails an assertion when graphs for fewer drafts are captured",
 }
 

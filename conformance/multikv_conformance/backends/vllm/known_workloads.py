@@ -22,7 +22,7 @@ def kind_in_workload(case: Case, finding: Finding, start: Callable[..., Any]) ->
     if "worker" in workload.serving.settings:
         first = (*finding.changes, "")[0] if finding.checker != "stand-in" else finding.difference
         if re.match(_DEPARTURE, first):
-            return _kind_of_departure(case.options, workload, first)
+            return _kind_of_departure(case.options, first)
         if any("v1/worker/" in line for line in finding.log) or ", program (" in finding.difference:
             return _kind_of_crash(workload.serving.settings, finding.difference)
     options, serving, plan = (
@@ -69,17 +69,21 @@ def kind_in_workload(case: Case, finding: Finding, start: Callable[..., Any]) ->
     return None
 
 
-def _kind_of_departure(options: Options, workload: Workload, departure: str) -> str | None:
+def _kind_of_departure(options: Options, departure: str) -> str | None:
     if slots := re.search(r"compute_slot_mappings .* the slot (\S+) .*, for (\d+)$", departure):
         got, due = map(int, slots.groups())
         return "slots-wrap" if due >= 2**31 and (due - got) % 2**32 == 0 else None
-    padded = re.search(
-        rf"lets (.+), from token 0 in [^,]+, start from zeros .*after {1 + options.draft_tokens}"
-        r" tokens in block \d+; it should start from zeros and save after 1 .*, after 2 ",
-        departure,
+    state = re.search(
+        r": (\w+)\.build lets .+ from token (\d+) .*\(row (\d+) of (.+)\)$", departure
     )
-    prompts = {request.request: len(request.prompt) for request in workload.requests}
-    return "padded-first-token" if padded and prompts.get(padded[1]) == 1 else None
+    if not state or not options.draft_tokens:
+        return None
+    *before, own = state[4].split()[: int(state[3]) + 1]
+    if state[2] == "0":
+        is_padded = own == f"1+{options.draft_tokens}" and "start from block" not in departure
+        return "padded-first-token" if is_padded else None
+    is_late = own == "1+0" and f"{1 + options.draft_tokens}+0" in before
+    return "decode-as-prefill" if is_late and state[1].startswith("Mamba2") else None
 
 
 def _kind_of_crash(settings: Mapping[str, object], error: str) -> str | None:

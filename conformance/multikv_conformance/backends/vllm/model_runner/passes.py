@@ -179,6 +179,12 @@ class Reading:
                 state = trace.State(layer.group)
             self._states[member.name].setdefault(layer.group, state)
 
+    def _place(self, member: Member) -> str:
+        """Builders go by the order of the rows, and by their tokens and drafts."""
+        chunks = (each.expected for each in self._members)
+        rows = (f"{len(chunk.tokens) - chunk.drafts}+{chunk.drafts}" for chunk in chunks)
+        return f" (row {self._members.index(member)} of {' '.join(rows)})"
+
     def _state(
         self,
         layer: StateLayer,
@@ -199,7 +205,7 @@ class Reading:
             self._depart(
                 self._blamed(layer, member, 0),
                 f"lets {name}, from token {start} in group {number}, {_told(read, saved)};"
-                f" it should {_told(due_read, due_saved)}",
+                f" it should {_told(due_read, due_saved)}{self._place(member)}",
             )
         elif history is not None and window != window_after(history):
             self._depart(
