@@ -210,3 +210,36 @@ def test_triton_is_patched_only_inside_the_block():
     assert attributes() == before
     with pytest.raises(ValueError, match="forget to add @triton"):
         tl.arange(0, 4)
+
+
+@triton.jit
+def operators(out, left, right, WHOLE: tl.constexpr):
+    row, column = tl.arange(0, 4)[:, None], tl.arange(0, 8)
+    a, b, cell = tl.load(left + row), tl.load(right + column), row * 8 + column
+    results = [a + b, 7 - a - b, a * b * 3, (a < b) & (a >= -2), (a < 2) & (b <= 1), a == b]
+    for nth in tl.static_range(6):
+        tl.store(out + nth * 32 + cell, results[nth])
+    if WHOLE:
+        tl.store(out + 192 + cell, a // b * 100 + a % b + 9 // b * 10000)
+    else:
+        tl.store(out + 192 + cell, 0.1 * a - b)
+
+
+@pytest.mark.parametrize("left", [torch.int32, torch.int64, torch.float32])
+@pytest.mark.parametrize("right", [torch.int32, torch.int64])
+def test_the_short_cuts_give_what_triton_gives(left, right, monkeypatch):
+    from multikv_optimized.kernels.gpu import interpreter
+
+    right = left if left.is_floating_point and right == torch.int32 else right
+    given = (
+        torch.tensor([-7, -2, 1, 9]).to(left),
+        torch.tensor([-3, -2, -1, 1, 2, 3, 5, 9]).to(right),
+    )
+    fast, slow = torch.zeros(2, 7 * 32, dtype=torch.float64)
+    with corrected():
+        operators[(1,)](fast, *given, not left.is_floating_point)
+        monkeypatch.setattr(interpreter, "shortcuts", lambda _: [])
+        monkeypatch.setattr(interpreter, "_language", interpreter._language.__wrapped__)
+        operators[(1,)](slow, *given, not left.is_floating_point)
+    assert fast.equal(slow)
+    assert fast[:32].tolist() == (given[0][:, None] + given[1]).flatten().tolist()

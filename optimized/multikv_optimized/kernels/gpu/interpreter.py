@@ -19,6 +19,7 @@ import triton.language as tl
 from triton.runtime import autotuner, interpreter
 
 from multikv_optimized.kernels.gpu.arithmetic import CORRECTIONS
+from multikv_optimized.kernels.gpu.shortcuts import shortcuts
 
 Change = tuple[Any, str, Any]
 Watcher = Callable[[str, dict[str, Any], dict[str, Any]], AbstractContextManager[object]]
@@ -153,6 +154,7 @@ def _language() -> list[Change]:
         scope.restore()
     return [
         *changes,
+        *shortcuts({name: method for owner, name, method in changes if owner is tl.tensor}),
         (tl, "range", _loop),
         (tl.tensor, "__index__", lambda tensor: int(tensor.handle.data.item())),
         (interpreter, "_get_np_dtype", _numpy_dtype_of),
