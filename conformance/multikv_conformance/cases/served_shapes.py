@@ -22,8 +22,8 @@ def _state(layer: int, *tensors: tuple[Dtype, tuple[int, ...]], block_tokens: in
 KEYS_AND_VALUES = published(
     "served-kv",
     [kv("attn", 0, heads=2, key_dim=24, dtype="float32", block_tokens=48)],
-    [kv("attn", 1, heads=2, key_dim=16, dtype="float32", keep="window", span=21, block_tokens=16)],
-    [kv("attn", 2, heads=2, key_dim=16, dtype=_FP8, keep="window", span=40, block_tokens=16)],
+    [kv("attn", 1, heads=2, key_dim=16, dtype="float32", keep="window", span=31, block_tokens=8)],
+    [kv("attn", 2, heads=2, key_dim=16, dtype=_FP8, keep="window", span=63, block_tokens=16)],
     [kv("attn", 3, heads=1, key_dim=16, dtype="bfloat16", keep="chunk", span=48, block_tokens=16)],
 )
 UNEQUAL = published(
@@ -38,7 +38,7 @@ UNEQUAL = published(
             value_dim=12,
             dtype="float32",
             keep="window",
-            span=21,
+            span=31,
             block_tokens=16,
         )
     ],
@@ -63,11 +63,12 @@ LATENTS = published(
     [latent("attn", 0, dim=35, dtype="float32", block_tokens=16)],
     [latent("attn", 1, dim=35, dtype=_FP8, keep="window", span=40, block_tokens=16)],
 )
-# Convolutions of each usual width. The first layer's decay is for a head, the other's for a key.
+# Convolutions of each usual width. The first layer's decay is for a head, the others' for a key.
 STATES = published(
     "served-states",
     [_state(0, ("float32", (2, 16, 40)), ("float32", (260, 3)), ("bfloat16", (8, 1)))],
     [_state(1, ("float32", (2, 16, 16)), ("float32", (12, 2)), ("float16", (8, 4)))],
+    [_state(2, ("float32", (8, 5)), ("float32", (8, 6)))],
 )
 # A gibibyte between blocks, for every kind of kernel; and a row of more than one tile.
 FAR = published(
@@ -101,19 +102,23 @@ def _decodes(script: Script, *names: str) -> None:
 
 
 def serving(script: Script) -> None:
-    """Prefills, decodes and drafts, alone and mixed, in a context of a few tiles."""
+    """Prefills, decodes and drafts, alone and mixed, in a context of a few tiles.
+
+    The decodes take the ends of windows of 31 and 63, and of the context, across a tile's edge.
+    """
     script.admit("a", text(1, 120), 92)
     script.admit("b", text(2), 2)
     script.admit("c", text(3), 10)
     script.reach(a=57, b=1)
     script.reach(b=2, a=92)
     _decodes(script, "a", "b")
-    script.reach(a=94, c=9, b=4)
-    _drafts(script, b=1, a=2)
-    script.reach(c=10, a=97)
-    _drafts(script, a=1, c=1)
-    _decodes(script, "c", "a", "b")
+    _decodes(script, "b", "a")
+    script.reach(a=95, c=9, b=7)
     _decodes(script, "a")
+    _decodes(script, "c", "a", "b")
+    _drafts(script, b=1, a=2)
+    script.reach(c=13, b=12)
+    _drafts(script, a=1, c=2)
 
 
 def far_blocks(script: Script) -> None:
@@ -139,6 +144,8 @@ _SERVING = Scenario(
     requests=3,
 )
 _FAR_BLOCKS = Scenario(far_blocks, {"max_len": 16, "draft_tokens": 1}, requests=6)
+# For tagged reads, and then for arithmetic.
+SERVED_TAGGED = (KEYS_AND_VALUES, UNEQUAL)
 SERVED = (
     *((topology, _SERVING) for topology in (KEYS_AND_VALUES, UNEQUAL, LATENTS, STATES)),
     (FAR, _FAR_BLOCKS),

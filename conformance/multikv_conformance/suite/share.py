@@ -20,6 +20,7 @@ from multikv_conformance.cases.limits import LIMITS
 from multikv_conformance.cases.parts import parts
 from multikv_conformance.cases.pressure import PRESSURE, small_models
 from multikv_conformance.cases.scenarios import SCENARIOS
+from multikv_conformance.cases.served_shapes import SERVED_TAGGED
 from multikv_conformance.cases.topologies import AWKWARD, FAR_APART, ONE_TOKEN, PROMOTED, SCALED
 from multikv_conformance.declared import within
 from multikv_conformance.runner.named import Named, with_equal_pages
@@ -61,6 +62,9 @@ def named_cases(candidate: Candidate, thorough: bool, level: Level) -> Iterator[
         yield from usual(FAR_APART, candidate, scenario="chunked-prefill", requests=requests)
     for story in ("fork", "mixed")[candidate.is_slow(level) :] if level == "store" else ():
         yield from usual(SCALED, candidate, scenario=story)
+    if level == "store" and candidate.backend.traits.interpreted:
+        for topology in SERVED_TAGGED:
+            yield from usual(topology, candidate, scenario="decode")
     rows = {name: miniature.topology for name, miniature in MINIATURES.items()}
     for row, topology in (rows if level == "forward" else rows | {"awkward": AWKWARD}).items():
         packings = _judged_packings(topology, candidate)

@@ -9,7 +9,10 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from multikv_conformance.backends.vllm.kernels.pages import Pages
+from multikv_conformance.memory import new_pool
 from multikv_contract import PagedCache, StateCache, Step
+
+_NAN = 0xFF
 
 
 class Run(NamedTuple):
@@ -32,6 +35,8 @@ class Batch:
         self.starts, self.ends = list(map(int, step.starts)), list(map(int, step.ends))
         self.lengths = [end - start for start, end in zip(self.starts, self.ends, strict=True)]
         self.tokens = sum(self.lengths)
+        # Two or more, so that a kernel which writes their null block races with itself.
+        self.idle = self.padding and self.padding + 1
 
     def query_start_loc(self, idle: int = 0) -> Tensor:
         return offsets(self.lengths, idle)
@@ -107,6 +112,7 @@ def sliced(numbers: Tensor, dtype: torch.dtype, gap: int, idle: int = 0) -> Tens
     It ends in `idle` tokens of NaN.
     """
     count, width = len(numbers), numbers.shape[1:].numel()
-    whole = unwritten(count + idle, width + gap)
-    whole[:count, :width] = numbers.reshape(count, width)
-    return whole.to(dtype)[:, :width].view(count + idle, *numbers.shape[1:])
+    size = (count + idle) * (width + gap) * dtype.itemsize
+    own = new_pool(size, _NAN, "cpu").view(dtype).view(count + idle, width + gap)[:, :width]
+    own.copy_(torch.cat([numbers.reshape(count, width).float(), unwritten(idle, width)]))
+    return own.view(count + idle, *numbers.shape[1:])

@@ -52,6 +52,14 @@ class Call:
         """One of them, and the same one when the case is run again."""
         return self._random.choice(options)
 
+    def gap(self, tokens: int) -> int:
+        """Between the tokens of an argument. A vast one puts them as far as a long prompt would."""
+        return self.choose(0, 8, 24, 2**30 if 3 <= tokens <= 8 else 8)
+
+    def idle_lengths(self) -> list[int]:
+        """The requests that pad a batch have a token each, or none."""
+        return [self.choose(0, 1, 1)] * self.batch.idle
+
     def shuffled(self, options: Sequence[T]) -> list[T]:
         return self._random.sample(options, len(options))
 

@@ -36,8 +36,10 @@ class _Convolution(NamedTuple):
     values: Tensor
     options: dict[str, Any]
 
-    def inputs(self, call: Call, runs: Sequence[Run], idle: int = 0) -> Tensor:
-        return sliced(self.values[tokens_of(runs)], self.states.dtype, call.choose(0, 8), idle)
+    def inputs(self, call: Call, runs: Sequence[Run], *, is_varlen: bool = True) -> Tensor:
+        values, idle = self.values[tokens_of(runs)], call.batch.idle
+        gap = call.gap(len(values) + idle if is_varlen else 0)
+        return sliced(values, self.states.dtype, gap, idle)
 
 
 def convolve(
@@ -82,16 +84,15 @@ def convolve(
 
 
 def _prefill(call: Call, conv: _Convolution, runs: Sequence[Run]) -> Tensor:
-    """An idle request has a null block, and a token or none."""
-    idle = call.choose(0, 1) if call.batch.padding else 0
-    starts = offsets([*(len(run.tokens) for run in runs), *[call.choose(0, 1)] * idle])
+    idle = call.batch.idle
+    starts = offsets([*(len(run.tokens) for run in runs), *call.idle_lengths()])
     metadata = None
     if call.choose(True, True, False):
         made = call.fitted(device.find(_METADATA), "")(starts, device=starts.device)
         names = ("nums_dict", "batch_ptr", "token_chunk_offset_ptr")
         metadata = SimpleNamespace(**dict(zip(names, made, strict=True)))
     result: Tensor = call.kernel(f"{_OPS}:causal_conv1d_fn")(
-        conv.inputs(call, runs, idle).T,
+        conv.inputs(call, runs).T,
         conv_states=conv.states,
         query_start_loc=starts,
         cache_indices=state_indices(runs, idle, call.choose(1, 3)),
@@ -103,11 +104,11 @@ def _prefill(call: Call, conv: _Convolution, runs: Sequence[Run]) -> Tensor:
 
 
 def _decode(call: Call, conv: _Convolution, runs: Sequence[Run]) -> Tensor:
-    idle, varlen = call.batch.padding, {}
+    idle, varlen = call.batch.idle, {}
     if call.choose(True, False, False):
         varlen = {"query_start_loc": offsets([1] * len(runs), idle), "max_query_len": 1}
     result: Tensor = call.kernel(f"{_OPS}:causal_conv1d_update", "varlen" * bool(varlen))(
-        conv.inputs(call, runs, idle),
+        conv.inputs(call, runs, is_varlen=bool(varlen)),
         conv.states,
         conv_state_indices=state_indices(runs, idle, call.choose(1, 3)),
         **conv.options,
@@ -123,7 +124,7 @@ def _verify(call: Call, conv: _Convolution, runs: Sequence[Run]) -> Tensor:
     block apart at one such place, and every state that the step saves is taken from its place.
     """
     states, lengths = conv.states, [len(run.tokens) for run in runs]
-    (_, channels, history), idle = states.shape, call.batch.padding
+    (_, channels, history), idle = states.shape, call.batch.idle
     longest = max(lengths) + call.choose(0, 2)
     shape = (1 + len(runs), channels, history + longest - 1)
     apart = unwritten(*shape, dtype=states.dtype)
@@ -133,7 +134,7 @@ def _verify(call: Call, conv: _Convolution, runs: Sequence[Run]) -> Tensor:
     for run, block, count in zip(runs, blocks, accepted, strict=True):
         apart[block, :, count - 1 : count - 1 + history] = states[run.source]
     result: Tensor = call.kernel(f"{_OPS}:causal_conv1d_update", "drafts")(
-        conv.inputs(call, runs, idle),
+        conv.inputs(call, runs),
         apart,
         conv_state_indices=int32([[block, 0, 0] for block in (*blocks, *[0] * idle)])[:, 0],
         num_accepted_tokens=int32([*accepted, *[1] * idle]),

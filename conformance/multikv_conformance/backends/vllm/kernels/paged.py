@@ -64,8 +64,8 @@ def write(call: Call, slot: PagedSlot, rows: Tensor) -> None:
         name += "_per_token_head_quant" if cache.parts else " (fp8)" * (layer.dtype != _kept(cache))
         call.fitted(impl.do_kv_cache_update, name)(
             layer.scales(),
-            sliced(keys * layer.key_scale, dtype, call.choose(0, 8)),
-            sliced(values * layer.value_scale, dtype, call.choose(0, 24)),
+            sliced(keys * layer.key_scale, dtype, call.gap(len(rows))),
+            sliced(values * layer.value_scale, dtype, call.gap(len(rows))),
             layer.kv_cache,
             call.batch.slot_mapping(pages),
         )
@@ -89,8 +89,10 @@ def attend(
         call.require(cache.keep != "chunk" or is_local or not layer.is_diffkv, _NO_CHUNKS)
 
         batch = _metadata(call, pages, count, is_local=is_local)
-        is_split = count * heads <= _MOST_SPLIT_PROGRAMS and call.choose(True, True, False)
+        is_split = count * heads <= _MOST_SPLIT_PROGRAMS and call.choose(True, False)
         vars(batch).update(_segments(call, count, heads, cache.value_dim, is_split=is_split))
+        # With one key the logits do not matter, so they may be capped and biased.
+        is_lone = batch.max_seq_len == 1 and sinks is None
         impl = _impl(
             call,
             layer,
@@ -99,6 +101,8 @@ def attend(
             sliding_window=None if is_local else cache.span,
             # To read every row twice is to halve the weight of a sink.
             sinks=None if sinks is None else sinks - log(len(readings)),
+            logits_soft_cap=1e-3 if is_lone else None,
+            alibi_slopes=[0.5] * heads if is_lone else None,
             chunk_lookback=0 if cache.keep == "chunk" and not is_local else -1,
         )
         given, query_scale = _queries(call, layer, queries.float())
@@ -175,15 +179,14 @@ def _impl(call: Call, layer: _Layer, heads: int, scale: float, **options: Any) -
         head_size=layer.cache.key_dim,
         scale=scale,
         num_kv_heads=layer.cache.heads,
-        alibi_slopes=None,
         kv_cache_dtype=layer.quantization,
-        **{"sliding_window": None, **options},
+        **{"sliding_window": None, "alibi_slopes": None, **options},
     )
 
 
 def _queries(call: Call, layer: _Layer, queries: Tensor) -> tuple[Tensor, float]:
     """In fp8, as on a GPU, only if they are so large that a softmax's weights are exact in it."""
-    gap, sizes = call.choose(0, 16), queries.nan_to_num().abs()
+    gap, sizes = call.gap(len(queries)), queries.nan_to_num().abs()
     if layer.quantization == "fp8" and call.choose(True, False):
         narrow = (queries / 2**7).to(FP8).float()
         if (narrow.nan_to_num().abs() * 2**7).equal(sizes) and not (sizes % 2**8).any():
@@ -201,7 +204,7 @@ def _metadata(call: Call, pages: Pages[PagedCache], count: int, *, is_local: boo
     columns = -(-call.choose(longest, *[roomy] * 7) // block)
     table = batch.block_table(pages, idle, columns)[:, :columns].clone()
     fields = {
-        "num_actual_tokens": count if idle else batch.tokens,
+        "num_actual_tokens": call.choose(count, count, batch.tokens),
         "max_query_len": max(batch.lengths),
         "query_start_loc": batch.query_start_loc(idle),
         "max_seq_len": longest,
