@@ -102,6 +102,7 @@ def _platform(interface: Any) -> Any:
     members = {
         "device_type": "cpu",
         "get_device_capability": lambda *_, **__: interface.DeviceCapability(*CAPABILITY),
+        "get_device_name": lambda *_, **__: "interpreter",
         "is_pin_memory_available": lambda *_: False,
         "import_kernels": lambda *_: None,
     }

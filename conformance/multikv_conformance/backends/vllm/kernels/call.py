@@ -1,6 +1,7 @@
 """One call of the store, as the kernels that may serve it see it."""
 
 import inspect
+from collections import Counter
 from collections.abc import Callable, Sequence
 from random import Random
 from typing import Any, TypeVar
@@ -22,7 +23,10 @@ T = TypeVar("T")
 
 
 class Call:
-    """`names` are vLLM's functions that it has reached, and their options, for the report."""
+    """`names` are vLLM's functions that it has reached, and their options, for the report.
+
+    `seen` is shared by the calls of one store.
+    """
 
     def __init__(
         self,
@@ -32,11 +36,11 @@ class Call:
         seed: str,
         *,
         strict: bool,
-        reported: set[str],
+        seen: Counter[str],
     ) -> None:
         self.batch, self.paged, self.states, self.strict = batch, paged, states, strict
         self.names: list[str] = []
-        self.met, self._reported = 0, reported
+        self.met, self._seen = 0, seen
         self._random = Random(seed)
 
     def require(self, condition: object, reason: str) -> None:
@@ -51,6 +55,12 @@ class Call:
     def choose(self, *options: T) -> T:
         """One of them, and the same one when the case is run again."""
         return self._random.choice(options)
+
+    def in_turn(self, subject: str, *options: T) -> T:
+        """The next of them for this subject, so that a few steps try them all."""
+        key = f"{subject} of {len(options)}"
+        self._seen[key] = self._seen.get(key, self._random.randrange(len(options))) + 1
+        return options[self._seen[key] % len(options)]
 
     def gap(self, tokens: int) -> int:
         """Between the tokens of an argument. A vast one puts them as far as a long prompt would."""
@@ -93,6 +103,6 @@ class Call:
 
     def known_once(self, kind: str) -> None:
         """For a failure that leaves a result to judge: a store gives up only one such call."""
-        if kind not in self._reported:
-            self._reported.add(kind)
+        self._seen[kind] += 1
+        if self._seen[kind] == 1:
             self.known(kind)

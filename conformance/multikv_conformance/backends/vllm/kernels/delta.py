@@ -62,15 +62,16 @@ def delta(
     q, k, v = (each[:count].to(states.dtype) for each in (queries, keys, values))
     decay = log_decay[:count] if is_kda else log_decay[:count, :, 0]
     rule, runs = Rule(states, q, k, v, decay, beta[:count]), call.batch.runs(pages)
-    kernels: list[Kernel] = [_glm_kda, _glm_kda, _kda] if is_kda else [_recurrent, _gating, _gating]
+    kernels: list[Kernel] = [_glm_kda, _kda] if is_kda else [_gating, _recurrent]
     is_decode = all(run.source and len(run.tokens) == 1 for run in runs)
     if is_decode and not is_kda and rule.beta.max() <= 1:
-        kernels += [_packed] * 3
+        kernels += [_packed]
     if is_decode and not is_kda and states.dtype == torch.float32:
-        kernels += [_scan] * 2
+        kernels += [_scan]
     if not is_decode and rule.g.min() >= _LEAST_CHUNKED_DECAY and states.dtype == torch.float32:
-        kernels += [_chunked] * (1 + (max(call.batch.lengths) > 16))
-    kernel, result = call.choose(*kernels), unwritten(*values.shape)
+        kernels += [_chunked]
+    kernel = call.in_turn(f"{pages.cache.name} {is_decode}", *kernels)
+    result = unwritten(*values.shape)
     if not is_kda and heads > 1 and value_dim % 2 == 0 and count <= 16 and call.choose(True, False):
         rule = rule.halved()
     for own in rounds(runs) if kernel in (_kda, _chunked) else [runs]:
@@ -93,10 +94,8 @@ def _recurrent(call: Call, rule: Rule, runs: Sequence[Run]) -> Tensor:
 
 def _gating(call: Call, rule: Rule, runs: Sequence[Run]) -> Tensor:
     rule, places = rule.of(runs, call.batch.idle), places_of(call, rule.states, runs)
-    heads, beta_scale = (
-        heads_of(call, rule),
-        call.choose(2.0, 2.0 if rule.beta.gt(1).any() else 1.0),
-    )
+    heads = heads_of(call, rule)
+    beta_scale = 2.0 if rule.beta.gt(1).any() else call.choose(1.0, 2.0)
     result, _ = call.kernel(f"{_FLA}.fused_sigmoid_gating:fused_sigmoid_gating_delta_rule_update")(
         **gates_of(rule.g, rule.beta / beta_scale),
         **batched(q=heads.q, k=heads.k, v=rule.v),
@@ -114,11 +113,11 @@ def _packed(call: Call, rule: Rule, runs: Sequence[Run]) -> Tensor:
     rule = rule.of(runs, idle)
     heads, gates = heads_of(call, rule), gates_of(rule.g, rule.beta)
     mixed = torch.cat([each.flatten(1) for each in (heads.q, heads.k, rule.v)], dim=1)
+    gates |= {name: sliced(gates[name], torch.float32, gap) for name, gap in (("a", 2), ("b", 5))}
     result = unwritten(len(mixed), 1, *rule.v.shape[1:], dtype=mixed.dtype)
     call.kernel(f"{_FLA}.fused_recurrent:fused_recurrent_gated_delta_rule_packed_decode")(
         mixed_qkv=sliced(mixed, mixed.dtype, call.choose(0, 8)),
-        **gates
-        | {name: sliced(gates[name], torch.float32, gap) for name, gap in (("a", 2), ("b", 5))},
+        **gates,
         scale=SCALE,
         initial_state=rule.states,
         out=result,

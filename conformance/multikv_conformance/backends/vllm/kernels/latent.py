@@ -16,7 +16,7 @@ from multikv_contract import LatentCache, PagedCache, Reading
 
 _MLA = "vllm.v1.attention.backends.mla.triton_mla:TritonMLAImpl"
 _MERGE = "vllm.v1.attention.ops.triton_merge_attn_states:merge_attn_states"
-_MOST_PROGRAMS = 256  # one for each token and query head
+_MOST_PROGRAMS = 256  # one for each token and query head, to decode and to merge
 
 
 def attend(
@@ -36,7 +36,8 @@ def attend(
         call.require(not pages.cache.parts, "MLA decode has no scales inside a row")
         call.require(pages.cache.keep != "chunk", "MLA decode has no chunks")
     call.require(len({p.cache.dtype for p in every}) == 1, "MLA decode has one dtype")
-    call.require_few(queries.shape[:2].numel() * len(readings), _MOST_PROGRAMS)
+    launches = 2 * len(readings) - (sinks is None)
+    call.require_few(queries.shape[:2].numel() * launches, _MOST_PROGRAMS)
 
     width = value_dim or queries.shape[2]
     is_fixed = {576: 512, 288: 256}.get(queries.shape[2], width) != width

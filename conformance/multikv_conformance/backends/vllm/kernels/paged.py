@@ -89,7 +89,8 @@ def attend(
         call.require(cache.keep != "chunk" or is_local or not layer.is_diffkv, _NO_CHUNKS)
 
         batch = _metadata(call, pages, count, is_local=is_local)
-        is_split = count * heads <= _MOST_SPLIT_PROGRAMS and call.choose(True, False)
+        may_split = count * heads <= _MOST_SPLIT_PROGRAMS and max(call.batch.lengths) <= 8
+        is_split = may_split and call.in_turn(f"{cache.name} {sinks is None}", True, False)
         vars(batch).update(_segments(call, count, heads, cache.value_dim, is_split=is_split))
         # With one key the logits do not matter, so they may be capped and biased.
         is_lone = batch.max_seq_len == 1 and sinks is None
@@ -187,7 +188,7 @@ def _impl(call: Call, layer: _Layer, heads: int, scale: float, **options: Any) -
 def _queries(call: Call, layer: _Layer, queries: Tensor) -> tuple[Tensor, float]:
     """In fp8, as on a GPU, only if they are so large that a softmax's weights are exact in it."""
     gap, sizes = call.gap(len(queries)), queries.nan_to_num().abs()
-    if layer.quantization == "fp8" and call.choose(True, False):
+    if layer.quantization == "fp8":
         narrow = (queries / 2**7).to(FP8).float()
         if (narrow.nan_to_num().abs() * 2**7).equal(sizes) and not (sizes % 2**8).any():
             call.note("fp8 queries")

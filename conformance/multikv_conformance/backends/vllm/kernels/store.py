@@ -56,7 +56,7 @@ class KernelStore:
             (states if isinstance(cache, StateCache) else rows).append(Pages(kept, *place))
         self._paged, self._states = Container(PagedSlot, rows), Container(RecurrentSlot, states)
         self._index, self.kernel = index, ""
-        self._call = partial(Call, strict=strict, reported=set())
+        self._call = partial(Call, strict=strict, seen=Counter())
         vars(self).update({name: partial(self._serve, name) for name in CANDIDATES})
 
     def begin(self, step: Step) -> None:
