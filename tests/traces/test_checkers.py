@@ -68,6 +68,14 @@ def rejected_drafts_count_as_computed(wrong):
     return [header(), *A, *drafted, step("a", 6 + 2 * wrong, 7 + 2 * wrong, [1, 2, 3])]
 
 
+@pair("reads", "holds what a left, and not zeros")
+def first_chunk_reads_a_recycled_state(wrong):
+    first = {"group": 0, "read": 1, "saved": [[1, 1]], "reads_first": True}
+    earlier = [request("a", 4), step("a", 0, 4, [1], **state(None, [4, 1])), line("end", "a")]
+    zeroed = [] if wrong else [{"op": "zero", "blocks": [1]}]
+    return [header(STATE), *earlier, *zeroed, request("b", 1), step("b", 0, 1, [1], states=[first])]
+
+
 @pair("reads", "holds token 5 of a")
 def state_of_a_rejected_draft(wrong):
     first = step("a", 0, 4, [1, 2], **state(None, [4, 1]))

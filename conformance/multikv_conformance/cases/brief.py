@@ -16,53 +16,47 @@ _STATES = Style(
     rate=0.1,
     transfers=0,
     drafts=(0,),
+    caching=0.8,
 )
 _DRAFTS = replace(_STATES, outputs=("few", "few", "edge"), counts=range(2, 6), drafts=(1, 2, 2, 3))
+# Several requests decode together and end one by one, so that a batch has rows to spare.
+_BATCHES = replace(
+    _STATES,
+    keeps=("all state", "state", "state", "state state", "all"),
+    requests=(4, 5),
+    paces=(0.97,),
+    prompts=("short",),
+    outputs=("few",),
+    parts=(1,),
+    counts=range(4, 6),
+    rate=0,
+    drafts=(0, 1, 2),
+    caching=0.5,
+)
+_PAGES = replace(
+    _STATES,
+    keeps=("all", "all window", "all chunk", "window", "all all", "all ring", "window state"),
+    prompts=(*_STATES.prompts, "half", "long"),
+    drafts=(0, 0, 2),
+)
+_HITS = replace(
+    _STATES,
+    paces=(0, 0.15, 0.4),
+    prompts=("stem", "stem", "same", "next", "part", "cut"),
+    outputs=("one", "one", "few"),
+    transfers=0.4,
+    drafts=(0, 0, 1, 2),
+    caching=1,
+)
+# Slots pass 32 bits in the second block.
+_LARGE_SLOTS = replace(_BATCHES, keeps=("all",), outputs=("one",), block_tokens=2**30)
+
 # By name: a style, how many workloads are drawn from it, and the cost of those that are chosen.
 BRIEF: dict[str, tuple[Style, int, int]] = {
-    "states": (_STATES, 80, 500),
-    "drafts": (_DRAFTS, 80, 700),
-    "pages": (
-        replace(
-            _STATES,
-            keeps=(
-                "all",
-                "all window",
-                "all chunk",
-                "window",
-                "all all",
-                "all ring",
-                "window state",
-            ),
-            prompts=(*_STATES.prompts, "half", "long"),
-            drafts=(0, 0, 2),
-        ),
-        80,
-        400,
-    ),
-    "hits": (
-        replace(
-            _STATES,
-            paces=(0, 0.15, 0.4),
-            prompts=("stem", "stem", "same", "next", "part", "cut"),
-            outputs=("one", "one", "few"),
-            transfers=0.4,
-            drafts=(0, 0, 1, 2),
-        ),
-        80,
-        500,
-    ),
-    # Slots pass 32 bits in the second block.
-    "large-slots": (
-        replace(
-            _STATES,
-            keeps=("all",),
-            requests=(16,),
-            outputs=("one",),
-            counts=range(3, 5),
-            block_tokens=2**30,
-        ),
-        4,
-        20,
-    ),
+    "drafts": (_DRAFTS, 100, 800),
+    "states": (_STATES, 100, 600),
+    "hits": (_HITS, 100, 600),
+    "batches": (_BATCHES, 50, 600),
+    "pages": (_PAGES, 80, 450),
+    "large-slots": (_LARGE_SLOTS, 4, 20),
 }

@@ -54,13 +54,19 @@ class Choice:
         return best
 
     def ran(self, taken: Reach, values: dict[str, Setting], share: float) -> None:
-        for feature in (*taken.situations, *product(taken.situations, values.items())):
+        for feature in (*taken.situations, *_pairs(taken, values)):
             self._reached[feature] += share
 
     def _gain(self, each: Reach, values: dict[str, Setting]) -> float:
         alone = (len(values) * _AGAIN ** self._reached[one] for one in each.situations)
-        paired = (_AGAIN ** self._reached[two] for two in product(each.situations, values.items()))
+        paired = (_AGAIN ** self._reached[two] for two in _pairs(each, values))
         return fsum((*alone, *paired))
+
+
+def _pairs(each: Reach, values: dict[str, Setting]) -> Iterable[tuple[str, object]]:
+    options = each.case.options
+    facts = ("caching", options.prefix_caching), ("drafts", options.draft_tokens)
+    return product(each.situations, (*values.items(), *facts))
 
 
 class _Watch:

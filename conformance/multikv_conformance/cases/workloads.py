@@ -40,9 +40,9 @@ class Style:
 
     `keeps` are generated topologies. A `pace` is the chance of another request in a tick; at 0
     each waits for the last answer. `rate` is the chance of using an ability.
-    A step has one of so many `parts` of `max_len`. `transfers`
-    is the chance of a connector. One ability of the `focus` is always used. `block_tokens` replaces
-    every cache's own.
+    A step has one of so many `parts` of `max_len`. `transfers` is the chance of a connector, and
+    `caching` that of prefix caching. One ability of the `focus` is always used. `block_tokens`
+    replaces every cache's own.
     """
 
     keeps: tuple[str, ...] = (
@@ -66,6 +66,7 @@ class Style:
     transfers: float = 0.25
     focus: tuple[str, ...] = ()
     drafts: tuple[int, ...] = (0, 0, 1, 2, 3)
+    caching: float = 0.9
     block_tokens: int | None = None
 
 
@@ -160,7 +161,7 @@ def served_case(
         memory_bytes=_ROOMY,
         max_len=max_len,
         step_tokens=in_flight * max(5, pick([max_len // parts for parts in style.parts])),
-        prefix_caching=random.random() < 0.9,
+        prefix_caching=random.random() < style.caching,
         draft_tokens=drafts,
         checkpoint_blocks=pick((0, 1, 1)),
     )

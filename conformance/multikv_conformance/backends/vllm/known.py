@@ -63,6 +63,7 @@ KINDS = {
     "unpinned-copies": "without pinned memory, two block copies in one step get wild addresses",
     "padded-first-token": "a prompt of one token is padded with drafts, which stay in its state",
     "decode-as-prefill": "a Mamba2 decode that is sorted after a prefill loses its accepted drafts",
+    "checkpoint-on-state": "with drafts, a checkpoint in mid-prompt overwrites the running state",
     "dynamic-capture": "Mamba2 fails an assertion when graphs for fewer drafts are captured",
 }
 

@@ -22,7 +22,7 @@ def kind_in_workload(case: Case, finding: Finding, start: Callable[..., Any]) ->
     if "worker" in workload.serving.settings:
         first = (*finding.changes, "")[0] if finding.checker != "stand-in" else finding.difference
         if re.match(_DEPARTURE, first):
-            return _kind_of_departure(case.options, first)
+            return _kind_of_departure(case, first)
         if any("v1/worker/" in line for line in finding.log) or ", program (" in finding.difference:
             return _kind_of_crash(workload.serving.settings, finding.difference)
     options, serving, plan = (
@@ -69,7 +69,14 @@ def kind_in_workload(case: Case, finding: Finding, start: Callable[..., Any]) ->
     return None
 
 
-def _kind_of_departure(options: Options, departure: str) -> str | None:
+def _kind_of_departure(case: Case, departure: str) -> str | None:
+    options, groups = case.options, reference_plan(case.topology, case.options).groups
+    if options.draft_tokens and options.prefix_caching:
+        if "on its running state" in departure:
+            return "checkpoint-on-state"
+        outruns = any(g.keep == "state" and options.draft_tokens >= g.block_tokens for g in groups)
+        if outruns and "the convolution window" in departure:
+            return "drafts-outrun-state"
     if slots := re.search(r"compute_slot_mappings .* the slot (\S+) .*, for (\d+)$", departure):
         got, due = map(int, slots.groups())
         return "slots-wrap" if due >= 2**31 and (due - got) % 2**32 == 0 else None

@@ -21,7 +21,7 @@ SLOW_SETTINGS: dict[str, tuple[Setting, ...]] = {
     "state_builder": ("gdn", "mamba2"),
     "conv_layout": ("SD", "DS"),
     "state_tiles": (1, 1, 1, 2),
-    "pinned_memory": (True, True, True, False),
+    "pinned_memory": (True,) * 7 + (False,),
     "dummy_batches": (False, True),
 }
 

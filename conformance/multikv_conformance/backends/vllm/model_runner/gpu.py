@@ -10,6 +10,7 @@ from unittest.mock import patch
 
 import torch
 from torch.overrides import TorchFunctionMode
+from triton.runtime.interpreter import GridExecutor
 
 from multikv_conformance.backends.vllm import device
 
@@ -101,6 +102,16 @@ class _Placing(TorchFunctionMode):
         return made.as_subclass(_OnGpu if on_gpu else torch.Tensor)
 
 
+def _plain(launch: Callable[..., None]) -> Callable[..., None]:
+    """The interpreter is faster if it sees tensors as they are."""
+
+    def plainly(*arguments: Any, **keywords: Any) -> None:
+        with torch._C.DisableTorchFunction():
+            launch(*arguments, **keywords)
+
+    return plainly
+
+
 @contextmanager
 def as_on_a_gpu(made: dict[int, torch.Tensor] | None) -> Iterator[None]:
     """`made` gets a tensor of each storage that is on the GPU."""
@@ -118,5 +129,6 @@ def as_on_a_gpu(made: dict[int, torch.Tensor] | None) -> Iterator[None]:
         for name, stand_in in stand_ins.items():
             stack.enter_context(patch(name, stand_in))
         stack.enter_context(device.running())
+        stack.enter_context(patch.object(GridExecutor, "__call__", _plain(GridExecutor.__call__)))
         stack.enter_context(_Placing(made))
         yield

@@ -47,7 +47,9 @@ Work = Iterator[Convolution | Recurrence]
 
 
 def attention(metadata: Any) -> Iterator[Attention]:
-    """Kernels may size their work by the two maxima."""
+    """Kernels may size their work by the two maxima, and find a token's row by bisection."""
+    if (metadata.query_start_loc.diff() < 0).any():
+        return
     rows = _rows(range(metadata.num_actual_tokens), metadata.query_start_loc)
     lengths, tables = metadata.seq_lens.tolist(), metadata.block_table.tolist()
     for tokens, keys, table in zip(rows, lengths, tables, strict=False):

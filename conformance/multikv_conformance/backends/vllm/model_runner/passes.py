@@ -34,8 +34,17 @@ class Member:
         return self.expected.request
 
 
+@dataclass
+class Batch:
+    """`spare` has the blocks in the rows of no request, in the tables that `call` gave."""
+
+    members: list[Member]
+    spare: set[int]
+    call: str = _TABLES
+
+
 class Reading:
-    """Runs each layer on `inputs`, and adds to `done` the chunks of `members` and the padding."""
+    """Runs each layer on `inputs`, and adds to `done` the batch's chunks and its padding."""
 
     def __init__(
         self,
@@ -44,11 +53,12 @@ class Reading:
         builders: dict[str, str],
         depart: Depart,
         inputs: Inputs,
-        members: list[Member],
+        batch: Batch,
         done: Pass,
     ) -> None:
         self._cache, self._groups, self._builders, self._depart = cache, groups, builders, depart
-        self._inputs, self._members, self._done = inputs, members, done
+        self._inputs, self._batch, self._done = inputs, batch, done
+        self._members = members = batch.members
         self._tokens: list[int] = inputs.tokens.tolist()
         self._positions: list[int] = inputs.positions.tolist()
         self._slots: dict[str, dict[int, tuple[int | None, ...]]] = {m.name: {} for m in members}
@@ -99,6 +109,12 @@ class Reading:
                     self._depart(_SLOTS, f"{cause} in group {number}, for {due}")
             if len(member.tokens) == len(member.expected.tokens):
                 self._slots[member.name][number] = tuple(slots[token] for token in member.tokens)
+        for member in self._members if group.keep == "ring" else ():
+            blocks = {given[token] // size for token in member.tokens if given[token] >= 0}
+            for block in blocks - {0, *member.tables[number]}:
+                self._depart(
+                    _SLOTS, f"gives {member.name} a slot in block {block}, not in its ring"
+                )
         for token in range(sum(len(member.tokens) for member in self._members), len(given)):
             if given[token] >= size:
                 call = _SLOTS if self._members else "GPUModelRunner.prepare_dummy_attn"
@@ -164,7 +180,10 @@ class Reading:
             if owner is None or (owner, type(work)) in found:
                 for block in (block for block in blocks if block > 0 and work.tokens):
                     cause = f"lets a row of no request write block {block} in group {layer.group}"
-                    self._depart(self._builders[layer.name], cause)
+                    is_spare = block in self._batch.spare
+                    self._depart(
+                        self._batch.call if is_spare else self._builders[layer.name], cause
+                    )
                     self._pad(layer.group, block if block < self._cache.blocks else None)
             elif all(0 <= block < self._cache.blocks for block in blocks):
                 run: Any = states.convolve if is_convolution else states.recur
@@ -207,6 +226,9 @@ class Reading:
                 f"lets {name}, from token {start} in group {number}, {_told(read, saved)};"
                 f" it should {_told(due_read, due_saved)}{self._place(member)}",
             )
+        elif checkpoint and checkpoint[1] == convolution.block:
+            cause = f"puts a checkpoint of {name} on its running state, in block {checkpoint[1]}"
+            self._depart(builder, cause)
         elif history is not None and window != window_after(history):
             self._depart(
                 builder,

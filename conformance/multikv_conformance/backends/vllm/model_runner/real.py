@@ -9,7 +9,7 @@ import torch
 from multikv_conformance.backends.vllm.model_runner import fitting
 from multikv_conformance.backends.vllm.model_runner.cache import Cache
 from multikv_conformance.backends.vllm.model_runner.model import Inputs, Model, layers_of, layout_of
-from multikv_conformance.backends.vllm.model_runner.passes import Member, Reading
+from multikv_conformance.backends.vllm.model_runner.passes import Batch, Member, Reading
 from multikv_conformance.backends.vllm.model_runner.start import stand_ins, started
 from multikv_conformance.backends.vllm.worker import Pass
 from multikv_contract import Options, trace
@@ -34,7 +34,7 @@ class RealRunner:
     ) -> None:
         self._scheduler, self._groups, self._settings = scheduler, header.groups, settings
         self._departures, self._steps, self._during = departures, 0, "start-up"
-        self._done, self._expected, self._members = Pass(), Pass(), list[Member]()
+        self._done, self._expected, self._batch = Pass(), Pass(), Batch([], set())
         self._loads: list[trace.Record] = []
         self._call = _RUNNER  # to which a change in the cache is put down
         scheduled = scheduler.kv_cache_config.kv_cache_groups
@@ -58,6 +58,7 @@ class RealRunner:
                 runner.capture_model()
         self._watch(runner, "update_requests", _COPY, self._updated)
         self._watch(runner, "prepare_attn", _RUNNER, self._gathered)
+        self._watch(runner, "prepare_dummy_attn", _RUNNER, self._emptied)
         self._watch(runner.model_state, "preprocess_state", _BEFORE)
         self._watch(runner.model_state, "postprocess_state", _AFTER)
         if runner.kv_block_zeroer:
@@ -66,10 +67,10 @@ class RealRunner:
     def run(self, output: Any, expected: Pass, loads: list[trace.Record]) -> Pass:
         """Every third step may be followed by a dummy batch, as on an idle data-parallel rank."""
         runner, done, self._steps = self._runner, Pass(), self._steps + 1
-        self._during, self._members = f"step {self._steps}", []
+        self._during = f"step {self._steps}"
         self._done, self._expected, self._loads = done, expected, loads
         runner.sampler.coming = expected.sampled
-        with fitting(), stand_ins(self._settings), self._checker.watching():
+        with fitting(), self._checker.watching(), stand_ins(self._settings):
             runner.execute_model(output)
             if expected.chunks:
                 result = runner.sample_tokens(None).get_output()
@@ -79,7 +80,7 @@ class RealRunner:
                 self._depart(f"{_RUNNER}.sample_tokens", cause)
             self._compare(_AFTER, done.after, expected.after)
             if self._settings["dummy_batches"] and self._steps % 3 == 2:
-                self._during, self._members = f"the dummy batch after step {self._steps}", []
+                self._during = f"the dummy batch after step {self._steps}"
                 runner._dummy_run(runner.decode_query_len, uniform_decode=True, num_active_loras=0)
             self._note_moves()
         done.after[:0] = [line for line in expected.after if isinstance(line, trace.Rollback)]
@@ -117,10 +118,13 @@ class RealRunner:
         for call, kind in (_ZERO, trace.Zero), (_COPY, trace.Copy):
             both = self._done.updates, self._expected.updates
             self._compare(call, *([e for e in lines if isinstance(e, kind)] for lines in both))
-        if [type(line) for line in self._done.updates[-1:]] == [trace.Zero] and any(
-            isinstance(line, trace.Copy) for line in self._done.updates
-        ):
-            self._depart(f"{_RUNNER}.update_requests", "zeroes blocks after it has copied")
+        copied: set[int] = set()
+        for line in self._done.updates:
+            if isinstance(line, trace.Copy):
+                copied.add(line.target)
+            elif isinstance(line, trace.Zero) and copied & {*line.blocks}:
+                cause = f"zeroes block {line.blocks[0]} after its copy"
+                self._depart(f"{_RUNNER}.update_requests", cause)
         for load in (line for line in self._loads if isinstance(line, trace.Load)):
             tokens = self._scheduler.requests[load.request].all_token_ids[: load.end]
             for layer in self._cache.layers:
@@ -135,7 +139,7 @@ class RealRunner:
         tables = [table.tolist() for table in result[0]]
         chunks = {chunk.request: chunk for chunk in self._expected.chunks}
         spans = pairwise(batch.query_start_loc_np.tolist())
-        self._members = [
+        members = [
             Member(
                 range(*span),
                 chunks[name],
@@ -146,13 +150,19 @@ class RealRunner:
             )
             for row, (name, span) in enumerate(zip(batch.req_ids, spans, strict=False))
         ]
+        spare = {block for table in tables for row in table[len(members) :] for block in row}
+        self._batch = Batch(members, spare)
+
+    def _emptied(self, result: Any, *_: object) -> None:
+        spare = {block for table in result[0] for block in table.flatten().tolist()}
+        self._batch = Batch([], spare, "BlockTables.get_dummy_block_tables")
 
     def _forward(self, inputs: Inputs) -> None:
         self._note_moves()
-        if self._members:
+        if self._batch.members:
             self._compare(_BEFORE, self._done.before, self._expected.before)
         given = self._cache, self._groups, self._builders, self._depart
-        Reading(*given, inputs, self._members, self._done).run()
+        Reading(*given, inputs, self._batch, self._done).run()
 
     def _compare(self, call: str, got: Sequence[trace.Record], due: Sequence[trace.Record]) -> None:
         done, wanted = _effects(got), _effects(due)
