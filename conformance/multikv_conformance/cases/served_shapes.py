@@ -24,7 +24,7 @@ KEYS_AND_VALUES = published(
     [kv("attn", 0, heads=2, key_dim=24, dtype="float32", block_tokens=48)],
     [kv("attn", 1, heads=2, key_dim=16, dtype="float32", keep="window", span=31, block_tokens=8)],
     [kv("attn", 2, heads=2, key_dim=16, dtype=_FP8, keep="window", span=63, block_tokens=16)],
-    [kv("attn", 3, heads=1, key_dim=16, dtype="bfloat16", keep="chunk", span=48, block_tokens=16)],
+    [kv("attn", 3, heads=1, key_dim=16, dtype="bfloat16", keep="chunk", span=16, block_tokens=8)],
 )
 UNEQUAL = published(
     "served-unequal",

@@ -85,7 +85,9 @@ def attend(
         call.require(is_whole, "unified attention reads all that is visible of one cache")
         cache, (count, heads, _) = layer.cache, queries.shape
         is_local = cache.keep == "chunk" and cache.span and cache.span % cache_block(pages) == 0
-        is_local = bool(is_local and (layer.is_diffkv or call.choose(True, False)))
+        is_local = bool(
+            is_local and (layer.is_diffkv or call.in_turn(cache.name, True, False, True))
+        )
         call.require(cache.keep != "chunk" or is_local or not layer.is_diffkv, _NO_CHUNKS)
 
         batch = _metadata(call, pages, count, is_local=is_local)
