@@ -53,10 +53,10 @@ _LARGE_SLOTS = replace(_BATCHES, keeps=("all",), outputs=("one",), block_tokens=
 
 # By name: a style, how many workloads are drawn from it, and the cost of those that are chosen.
 BRIEF: dict[str, tuple[Style, int, int]] = {
-    "drafts": (_DRAFTS, 100, 800),
-    "states": (_STATES, 100, 600),
-    "hits": (_HITS, 100, 600),
-    "batches": (_BATCHES, 50, 600),
-    "pages": (_PAGES, 80, 450),
+    "drafts": (_DRAFTS, 100, 700),
+    "states": (_STATES, 100, 520),
+    "hits": (_HITS, 100, 520),
+    "batches": (_BATCHES, 50, 500),
+    "pages": (_PAGES, 80, 380),
     "large-slots": (_LARGE_SLOTS, 4, 20),
 }
