@@ -12,7 +12,7 @@ from multikv_conformance.backends.vllm.kernels.call import Call
 from multikv_conformance.backends.vllm.kernels.paged import require_plain_rows, working_dtype
 from multikv_conformance.backends.vllm.kernels.pages import Pages, kv_cache
 from multikv_conformance.backends.vllm.settings import StandIn
-from multikv_contract import LatentCache, PagedCache, Reading
+from multikv_contract import LatentCache, PagedCache, Reading, Unsupported
 
 _MLA = "vllm.v1.attention.backends.mla.triton_mla:TritonMLAImpl"
 _MERGE = "vllm.v1.attention.ops.triton_merge_attn_states:merge_attn_states"
@@ -43,6 +43,10 @@ def attend(
     is_fixed = {576: 512, 288: 256}.get(queries.shape[2], width) != width
     call.require(not is_fixed, "MLA decode fixes the width of a value for a key of this width")
     (result, lse), *others = (_decode(call, pages, queries, scale, width) for pages in every)
+    if lse.dtype != torch.float32:
+        if others or sinks is not None:
+            raise Unsupported("this vLLM's MLA decode gives no float32 sums to merge")
+        return result
     if sinks is not None:
         others.append((torch.zeros_like(result), sinks.float().expand_as(lse)))
     if lse.numel() <= 16 and call.choose(True, False):  # two chunks of context without keys
