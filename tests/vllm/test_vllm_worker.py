@@ -1,11 +1,14 @@
 """The real model runner passes, and a fault in one of its parts is put down to that part."""
 
+import doctest
 from dataclasses import replace
+from importlib import import_module
 
 import pytest
 
 from multikv_conformance.backends.vllm.device import find
 from multikv_conformance.backends.vllm.known import KnownFailure
+from multikv_conformance.backends.vllm.model_runner import real_runner
 from multikv_conformance.cases.brief import BRIEF
 from multikv_conformance.cases.shrink import shrink
 from multikv_conformance.cases.topologies import latent, published, state
@@ -173,3 +176,16 @@ def test_large_blocks_meet_the_known_wrap(vllm_candidate):
     except Unsupported as skip:
         reasons = {str(skip)}
     assert reasons == {str(KnownFailure("slots-wrap"))}
+
+
+def test_a_vllm_with_the_older_cache_types_is_a_skip(vllm_candidate, monkeypatch):
+    monkeypatch.setattr(vllm_candidate.backend.part._vllm, "plans", False)
+    serving = Serving(settings={"worker": "real"})
+    with pytest.raises(Unsupported, match="lacks KVCacheLayerConfig"):
+        real_runner(vllm_candidate.backend.part._vllm, None, None, None, serving, [])
+
+
+@pytest.mark.parametrize("module", ["passes", "real", "states"])
+def test_the_examples_in_modules_that_need_vllm(real_vllm, module):
+    failed, tried = doctest.testmod(import_module(f"{real_runner.__module__}.{module}"))
+    assert (failed, tried > 0) == (0, True)
