@@ -42,6 +42,7 @@ class _Origin(NamedTuple):
     name: str
     start: int
     end: int
+    gap: range = range(0)  # between two arguments that a `where` chose from
 
 
 _UNKNOWN = _Origin("an address", 1, 2**63)
@@ -206,11 +207,13 @@ class Checker:
         addresses = lanes if len(lanes) == 1 else lanes[np.append(True, lanes[1:] != lanes[:-1])]
         size = max(1, pointers.get_element_ty().primitive_bitwidth // 8)
         self.moved[self._kernel] += len(addresses) * size
-        verb, (name, start, end) = "writes" if storing else "reads", _origin(pointers)
+        verb, (name, start, end, gap) = "writes" if storing else "reads", _origin(pointers)
         low, high = int(addresses[0]), int(addresses[-1]) + size
         if low < start or high > end:
             side = f"{start - low:,} bytes before" if low < start else f"{high - end:,} bytes past"
             raise self._fault(f"{verb} out of bounds, {side} {name}{self._overflow}", name)
+        if gap and ((addresses + size > gap.start) & (addresses < gap.stop)).any():
+            raise self._fault(f"{verb} out of bounds, outside {name}{self._overflow}", name)
         is_confined = name == _UNKNOWN.name and self._addressable is not None
         if is_confined and not _within(addresses, size, self._addressable or []):
             raise self._fault(f"{verb} an address in no tensor{self._overflow}", name)
@@ -256,7 +259,10 @@ def _bitcast(source: Any, target: Any) -> Any:
 def _select(condition: Any, left: Any, right: Any) -> Any:
     result = type(_builder).create_select(_builder, condition, left, right)
     if result.dtype.is_ptr() and _origin(left) != _origin(right):
-        _set_origin(result, _UNKNOWN)
+        low, high = sorted((_origin(left), _origin(right)), key=lambda origin: origin.start)
+        gap = range(0) if low.gap or high.gap else range(low.end, high.start)
+        either = _Origin(f"{low.name} or {high.name}", low.start, max(low.end, high.end), gap)
+        _set_origin(result, _UNKNOWN if _UNKNOWN in (low, high) else either)
     return result
 
 
