@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from mmap import PAGESIZE
 from typing import cast
 
 from torch import Tensor
@@ -9,7 +10,7 @@ from torch import Tensor
 from multikv_conformance.judges.allocate import Stepped
 from multikv_conformance.judges.relay import Padded
 from multikv_conformance.judges.served import ServedStore
-from multikv_conformance.memory import new_pool
+from multikv_conformance.memory import MOST_FILLED, new_pool
 from multikv_conformance.traits import PLAIN, Traits
 from multikv_contract import Backend, Index, Options, Plan, StateTensor, Store, Topology
 from multikv_reference import ReferenceBackend
@@ -36,6 +37,7 @@ class DirtyStore:
         self.options, self.plan, self.traits, self.device = options, plan, traits, backend.device
         self.topology = arranged = traits.arranged(topology, options)
         self.memory = memory = new_pool(options.memory_bytes, NAN, backend.device)
+        self._soil_huge_pool()
         self.index = backend.index(topology, plan)
         own = (open_store or backend.store)(arranged, plan, self.index, memory)
 
@@ -61,6 +63,18 @@ class DirtyStore:
         self.store.begin(stepped.step)
         for group, block in stepped.fresh:
             for name in self.plan.groups[group].caches if block % 2 else ():
-                page = self.plan.pages[name]
-                start = page.offset + block * page.stride
-                self.memory[start : start + page.bytes] = NAN
+                self._soil(name, block)
+
+    def _soil_huge_pool(self) -> None:
+        """It comes as zeros. If it is huge only for its gaps, its pages can still be NaN."""
+        plan = self.plan
+        blocks = {n: g.num_blocks or plan.num_blocks or 0 for g in plan.groups for n in g.caches}
+        touched = sum(max(plan.pages[name].bytes, PAGESIZE) * n for name, n in blocks.items())
+        for name, count in blocks.items() if touched <= MOST_FILLED < len(self.memory) else ():
+            for block in range(count):
+                self._soil(name, block)
+
+    def _soil(self, name: str, block: int) -> None:
+        page = self.plan.pages[name]
+        start = page.offset + block * page.stride
+        self.memory[start : start + page.bytes] = NAN
