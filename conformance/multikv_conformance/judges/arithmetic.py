@@ -21,6 +21,7 @@ from multikv_conformance.judges.operations import (
     compare,
     selected,
 )
+from multikv_conformance.judges.sparse import Sparse
 from multikv_conformance.judges.tags import key_dim
 from multikv_conformance.judges.whereabouts import Whereabouts
 from multikv_contract import (
@@ -42,6 +43,7 @@ _FEW_TOKENS = 8
 _SHARING_A_HEAD = (1, 68, 4, 12, 20)
 # The topologies that are made for operations of their own.
 _OWN: dict[str, type[Operations]] = {"extreme": Extremes, "crossed": Crossings}
+_OWN |= dict.fromkeys(("glm-rows", "qwen-rows", "deepseek-rows"), Sparse)
 
 
 def check_arithmetic(

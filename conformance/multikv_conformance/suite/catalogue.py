@@ -14,6 +14,7 @@ from multikv_conformance.cases.large import ARITHMETIC, DEAR
 from multikv_conformance.cases.overlaps import MEMORY_BYTES, near_overlaps
 from multikv_conformance.cases.parts import parts, staged
 from multikv_conformance.cases.served_shapes import SERVED
+from multikv_conformance.cases.sparse import SPARSE, far_apart
 from multikv_conformance.cases.topologies import AWKWARD
 from multikv_conformance.cases.workloads import TIERED
 from multikv_conformance.golden.check import golden_trial
@@ -187,6 +188,12 @@ def _arithmetic(candidate: Candidate, settings: Settings, level: Level) -> Itera
         if topology in DEAR and is_idle and not settings.thorough:
             continue
         for named in usual(topology, candidate, scenario=scenario):
+            yield Check(candidate, topology.name, level, "arithmetic", partial(run, named))
+    for topology, story in SPARSE if level == "store" else ():
+        # An interpreter runs on a CPU, where a huge pool costs no memory.
+        form = far_apart(topology) if candidate.backend.traits.interpreted else topology
+        is_idle = candidate.slow or candidate.backend.part is REFERENCE
+        for named in usual(form, candidate, scenario=story)[: settings.thorough or not is_idle]:
             yield Check(candidate, topology.name, level, "arithmetic", partial(run, named))
 
 
