@@ -10,6 +10,7 @@ from contextlib import contextmanager, nullcontext
 from functools import cache
 from importlib import import_module
 from importlib.util import find_spec, module_from_spec
+from types import SimpleNamespace
 from typing import Any
 from unittest import mock
 
@@ -73,6 +74,18 @@ def running() -> Iterator[None]:
         mock.patch("torch.cuda.get_device_capability", _capability),
         mock.patch("torch.accelerator.device_index", nullcontext),
         corrected(),
+    ):
+        yield
+
+
+@contextmanager
+def on_gpu() -> Iterator[None]:
+    """Around wrappers that refuse a CPU's tensors, or that count the GPU's processors."""
+    small = SimpleNamespace(multi_processor_count=8)
+    with (
+        mock.patch("torch.Tensor.is_cuda", True),
+        mock.patch("torch.Tensor.is_cpu", False),
+        mock.patch("torch.cuda.get_device_properties", return_value=small),
     ):
         yield
 

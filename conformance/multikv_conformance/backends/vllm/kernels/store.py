@@ -14,6 +14,7 @@ from multikv_conformance.backends.vllm.kernels import convolution, delta, latent
 from multikv_conformance.backends.vllm.kernels.batch import Batch
 from multikv_conformance.backends.vllm.kernels.call import Call
 from multikv_conformance.backends.vllm.kernels.pages import Declined, Pages
+from multikv_conformance.backends.vllm.kernels.sparse import SPARSE
 from multikv_conformance.backends.vllm.settings import MissingSetting
 from multikv_contract import (
     Container,
@@ -30,11 +31,11 @@ from multikv_contract import (
 # For each operation, the functions that may serve it. One takes a `Call` and then the operation's
 # own arguments, and begins with `call.require`. One that is listed twice is tried first more often.
 CANDIDATES: dict[str, list[Callable[..., Any]]] = {
-    "write": [paged.write],
-    "pool": [],
-    "select": [],
-    "attend": [paged.attend, latent.attend],
-    "convolve": [convolution.convolve],
+    "write": [paged.write, *SPARSE["write"]],
+    "pool": SPARSE["pool"],
+    "select": SPARSE["select"],
+    "attend": [paged.attend, latent.attend, *SPARSE["attend"]],
+    "convolve": [convolution.convolve, *SPARSE["convolve"]],
     "delta": [delta.delta],
 }
 
