@@ -45,7 +45,7 @@ def test_declarations_pass_through(served):
     engine = served(only("begin", **declared)).backend.part
     assert {name: getattr(engine, name) for name in declared} == declared
     assert (engine.runs_models, engine.levels) == (False, ("store", "forward"))
-    plain = served(REFERENCE, **UNDECLARED).backend.part
+    plain = served(REFERENCE).backend.part
     assert (plain.precision, plain.page_layouts, plain.features) == ("float32", (), ())
 
 

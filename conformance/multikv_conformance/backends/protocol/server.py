@@ -7,7 +7,7 @@ from collections.abc import Callable
 from functools import cached_property, partial
 from typing import IO, TYPE_CHECKING, Any
 
-from multikv_conformance.backends.candidate import WORDS, Candidate
+from multikv_conformance.backends.candidate import REFERENCE, WORDS, Candidate
 from multikv_conformance.backends.protocol import VERSION
 from multikv_conformance.backends.protocol.failure import ProtocolError
 from multikv_conformance.backends.protocol.fields import Field
@@ -123,7 +123,8 @@ class Server:
             "layouts": candidate.layouts,
             "features": ["accessors", "borrows", *["scheduler"] * self._backend.schedules],
         }
-        if "store" in candidate.levels:
+        # The reference keeps its first hello, which stored conversations have.
+        if "store" in candidate.levels and self._backend.part is not REFERENCE:
             traits = self._backend.traits
             known = [word for word in WORDS["features"] if word in traits.features]
             hello["features"] += ["convolve", *known]
