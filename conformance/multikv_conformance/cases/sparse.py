@@ -31,7 +31,7 @@ _ROWS_132: dict[str, Any] = {
     **_BF16,
 }
 _RING: dict[str, Any] = {"keep": "ring", "block_tokens": 8, **_BF16}
-_WINDOW: dict[str, Any] = {"keep": "window", "span": 8, "block_tokens": 4}
+_WINDOW: dict[str, Any] = {"keep": "window", "span": 8, "block_tokens": 8}
 
 
 def _state(layer: int, *tensors: StateTensor) -> StateCache:

@@ -92,7 +92,7 @@ def paged_fp8(
     more, table = idle * length - batch.padding, batch.block_table(pages, idle)
     queries = sliced(inputs.exactly(call, queries, inputs.FP8), inputs.FP8, 0, more)
     visible = lengths = pad(_visible(call, pages), (0, more))
-    if pages.cache.tokens_per_row == 1 and call.choose(True, False):
+    if pages.cache.tokens_per_row == 1 and call.in_turn("lengths", True, False):
         lengths = batch.seq_lens(idle)
     with inputs.replaced(f"{ROCM}:_decode_logits_workspace", unwritten):
         logits = call.kernel(f"{ROCM}:rocm_fp8_paged_mqa_logits_triton")(
