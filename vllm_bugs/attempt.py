@@ -62,17 +62,17 @@ def attempts(copy: Path, seeds: Sequence[int], first: str) -> list[Attempt]:
 
 def _attempt(first: str, seed: int) -> None:
     """It ends at the first failure, where the command would go on to the other rows."""
-    started, settings = time.perf_counter(), Settings((("--backend", "vllm"),), seed=seed)
+    started, settings = time.process_time(), Settings((("--backend", "vllm"),), seed=seed)
     worker, made = Worker(settings), None
     for check in sorted(worker.checks(), key=lambda check: not matches(check.case, first)):
         if (result := worker.run(check)).status == "failed":
-            seconds = time.perf_counter() - started
+            seconds = time.process_time() - started
             [shown] = with_reproducers([result], settings, Path("failures"))
             replay = CliRunner().invoke(main, shlex.split(shown.again)[1:])
             made = Attempt(seconds, text.failure(result), "\nfailed: " in replay.output)
             break
     with Path("attempts.jsonl").open("a", encoding="utf-8") as file:
-        print(json.dumps(to_json(made or Attempt(time.perf_counter() - started))), file=file)
+        print(json.dumps(to_json(made or Attempt(time.process_time() - started))), file=file)
 
 
 if __name__ == "__main__":

@@ -8,14 +8,13 @@ from pathlib import Path
 
 import pytest
 
-from multikv_conformance.backends.vllm import device
+from multikv_conformance.backends.vllm import VllmBackend, device
 from multikv_conformance.backends.vllm.known import IN_KERNELS, REPRODUCERS, KnownFailure
 from multikv_conformance.golden.check import golden_trial, load_cases
 from multikv_conformance.runner.named import Named
 from multikv_conformance.runner.survey import reproduce
 from multikv_conformance.verdict.finding import Mismatch
 from multikv_conformance.verdict.serving import refusals
-from multikv_contract import Unsupported
 from multikv_models.miniatures import MINIATURES
 
 SCRIPTS = Path(__file__).parents[2] / "reproducers" / "vllm"
@@ -94,7 +93,6 @@ def test_a_missing_kernel_is_a_gap(vllm_candidate, monkeypatch):
     assert any(f"lacks {CONVOLUTION}.causal_conv1d_fn" in gap for gap in gaps)
 
 
-def test_without_the_interpreter_the_store_is_a_skip(vllm_candidate, monkeypatch):
+def test_without_the_interpreter_it_lacks_the_store(real_vllm, monkeypatch):
     monkeypatch.setattr(device, "set_up", lambda: "triton is not installed")
-    with pytest.raises(Unsupported, match="cannot run: triton is not installed"):
-        run_qwen(vllm_candidate)
+    assert VllmBackend().levels == ("plan", "allocate")

@@ -142,7 +142,8 @@ class _Ordinary(Operations):
             decays = keys if cache.layer else 1  # one for each key, or one for the head
             shapes = [(self._tokens, count, n) for n in (keys, keys, values, decays, 1)]
             q, k, v, decay, beta = (torch.randn(s, generator=draw.random) for s in shapes)
-            inputs = q, k / keys**0.5 / 2, v, -decay.abs() / 8, beta[..., 0].sigmoid()
+            gate = beta[..., 0].bfloat16().float()  # a model's is 16-bit until its sigmoid
+            inputs = q, k / keys**0.5 / 2, v, -decay.abs() / 8, gate.sigmoid()
             yield Result("delta", self._store.delta(slot, number, *map(draw.given, inputs)))
         else:
             taps = torch.randn(self._tokens, prod(tensor.shape[:-1]), generator=draw.random)

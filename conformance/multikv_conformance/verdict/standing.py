@@ -9,7 +9,7 @@ from multikv_conformance.verdict.finding import Notes
 from multikv_conformance.verdict.ratios import warnings_of
 from multikv_conformance.verdict.results import Result, Run, Scope
 from multikv_conformance.verdict.serving import refusals
-from multikv_conformance.verdict.words import listed
+from multikv_conformance.verdict.words import known_first, listed
 
 Verdict = Literal["passed", "passed, with gaps", "inconclusive", "failed"]
 _MOST_REASONS = 20
@@ -122,4 +122,4 @@ def _skips(checks: list[Result], cases: Counter[str]) -> list[str]:
         counts = {"check": whole[reason], "case": cases[reason]}
         parts = [f"{count:,} {unit}{'s' * (count > 1)}" for unit, count in counts.items() if count]
         lines.append(f"{' and '.join(parts)} skipped: {reason}")
-    return listed(lines, _MOST_REASONS)
+    return known_first(lines, _MOST_REASONS)

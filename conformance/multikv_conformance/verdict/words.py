@@ -18,3 +18,13 @@ def listed(changes: tuple[str, ...] | list[str], most: int = _MOST_CHANGES) -> l
     """The first changes, and how many more there are."""
     more = len(changes) - most
     return [*changes[:most], *([f"and {more} more"] if more > 0 else [])]
+
+
+def known_first(reasons: list[str], most: int) -> list[str]:
+    """Every reason that is a known failure, and then the first of the others.
+
+    >>> known_first(["a", "b", "the known failure c"], 1)
+    ['the known failure c', 'a', 'and 1 more']
+    """
+    known = [reason for reason in reasons if "known failure" in reason]
+    return [*known, *listed([reason for reason in reasons if reason not in known], most)]

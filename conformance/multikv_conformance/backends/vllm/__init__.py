@@ -39,7 +39,8 @@ class VllmBackend:
         self.settings = settings_of(self._vllm)
         scores = hasattr(self._vllm.Request, "get_prefix_cache_hit_limit")
         self.abilities = tuple(each for each in get_args(Ability) if scores or each != "max_hit")
-        self.levels = (*["plan"] * self._vllm.plans, "allocate", "store", "forward")
+        kernels = () if device.set_up() else ("store", "forward")
+        self.levels = (*["plan"] * self._vllm.plans, "allocate", *kernels)
         if self._vllm.plans:
             probe_settings(self._vllm)
 
@@ -56,7 +57,6 @@ class VllmBackend:
     def store(self, topology: Topology, plan: Plan, index: Index, memory: "Tensor") -> Any:
         from multikv_conformance.backends.vllm.kernels.store import KernelStore
 
-        device.find("vllm.triton_utils")
         return KernelStore(topology, plan, index, memory, strict=self.strict)
 
     def known_failure(self, case: Case, finding: Finding) -> str | None:

@@ -19,12 +19,13 @@ from triton.runtime import interpreter
 
 from multikv_contract import Page
 from multikv_optimized.kernels.batch import Array
+from multikv_optimized.kernels.gpu import shortcuts
 from multikv_optimized.kernels.gpu.interpreter import Change, changed, corrected, watchers
 from multikv_optimized.kernels.gpu.races import Access, race
 
 Blocks = Iterable[tuple[Page, Iterable[int]]]
 _builder = interpreter.interpreter_builder
-_NOT_KERNELS = (os.path.dirname(triton.__file__) + os.sep, __file__)
+_NOT_KERNELS = (os.path.dirname(triton.__file__) + os.sep, __file__, shortcuts.__file__)
 _checkers: list["Checker"] = []
 
 

@@ -113,7 +113,9 @@ def _packed(call: Call, rule: Rule, runs: Sequence[Run]) -> Tensor:
     rule = rule.of(runs, idle)
     heads, gates = heads_of(call, rule), gates_of(rule.g, rule.beta)
     mixed = torch.cat([each.flatten(1) for each in (heads.q, heads.k, rule.v)], dim=1)
-    gates |= {name: sliced(gates[name], torch.float32, gap) for name, gap in (("a", 2), ("b", 5))}
+    gates |= {
+        name: sliced(gates[name], gates[name].dtype, gap) for name, gap in (("a", 2), ("b", 5))
+    }
     result = unwritten(len(mixed), 1, *rule.v.shape[1:], dtype=mixed.dtype)
     call.kernel(f"{_FLA}.fused_recurrent:fused_recurrent_gated_delta_rule_packed_decode")(
         mixed_qkv=sliced(mixed, mixed.dtype, call.choose(0, 8)),

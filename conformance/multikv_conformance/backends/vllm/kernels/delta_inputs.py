@@ -95,7 +95,9 @@ def gates_of(log_decay: Tensor, beta: Tensor) -> dict[str, Tensor]:
     a_log, bias = torch.linspace(-1, 1, heads), torch.linspace(2, -1, heads)
     softplus = log_decay.double().abs() / a_log.exp()
     a = softplus + (-(-softplus).expm1()).log() - bias
-    return {"A_log": a_log, "dt_bias": bias, "a": a.float(), "b": beta.logit()}
+    b = beta.logit()
+    is_narrow = b.bfloat16().float().allclose(b, rtol=0, atol=1e-5, equal_nan=True)  # as served
+    return {"A_log": a_log, "dt_bias": bias, "a": a.float(), "b": b.bfloat16() if is_narrow else b}
 
 
 def batched(**tensors: Tensor) -> dict[str, Tensor]:
