@@ -31,9 +31,9 @@ in today's code, so it is not the code that was shipped.
 
 ## Results
 
-The seconds are the median CPU time until the failure is reported and shrunk, on one {machine} core, with
-vLLM imported already. The checks of the edited part run first: the planner's, the
-scheduler's, the worker's or the kernels'.
+The seconds are the median CPU time on {machine} until the failure is reported and shrunk, with vLLM
+imported already. The checks of the edited part run first: the planner's, the scheduler's, the
+worker's or the kernels'.
 
 | Bug | Area | Symptom | Trigger | Caught | Rule | Seconds | First try |
 | --- | --- | --- | --- | --- | --- | --- | --- |
