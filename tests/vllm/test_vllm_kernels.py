@@ -5,6 +5,7 @@ import subprocess
 import sys
 from contextlib import contextmanager
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -85,6 +86,14 @@ def test_a_changed_signature_is_a_gap_and_leaves_the_state_alone(vllm_candidate,
     with replaced(monkeypatch, "causal_conv1d_fn", lambda _: lambda inputs, novelty: None):
         gaps = refusals(run_qwen(vllm_candidate))
     assert any("causal_conv1d_fn does not fit the adapter" in gap for gap in gaps)
+
+
+def test_a_field_that_a_stand_in_lacks_is_a_gap(vllm_candidate, monkeypatch):
+    with replaced(
+        monkeypatch, "causal_conv1d_fn", lambda _: lambda *_, **__: SimpleNamespace().new
+    ):
+        gaps = refusals(run_qwen(vllm_candidate))
+    assert any("reads new, which the adapter's stand-in lacks" in gap for gap in gaps)
 
 
 def test_a_missing_kernel_is_a_gap(vllm_candidate, monkeypatch):

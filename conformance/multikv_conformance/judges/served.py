@@ -72,7 +72,9 @@ class ServedStore(Relay):
             result = self._by_reference(operation, arguments)
             service = Service(operation, False, str(refusal) or "no reason was given")
         self.calls[service] += 1
-        self._last.setdefault(name, {})[operation] = service
+        also = [self._names[each.slot] for each in arguments[1]] if operation == "attend" else []
+        for cache in (name, *also):
+            self._last.setdefault(cache, {})[operation] = service
         return result
 
     def servers(self, subject: str) -> Iterator[str]:

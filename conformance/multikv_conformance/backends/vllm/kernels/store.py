@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from random import Random
+from types import SimpleNamespace
 from typing import Any
 
 from torch import Tensor
@@ -97,9 +98,19 @@ class KernelStore:
         before = [view.clone() for view in views]
         try:
             yield
-        except (Unsupported, MissingSetting) as refusal:
+        except (Unsupported, AttributeError) as error:
+            refusal = _refusal(error)
             for view, kept in zip(views, before, strict=True):
                 view.copy_(kept)
-            if isinstance(refusal, MissingSetting):
-                raise Unsupported(refusal.cause) from None
-            raise
+            raise refusal from None
+
+
+def _refusal(error: Unsupported | AttributeError) -> Unsupported:
+    """A field that one of the adapter's stand-ins lacks is no fault of vLLM's. Any other is."""
+    if isinstance(error, Unsupported):
+        return error
+    if isinstance(error, MissingSetting):
+        return Unsupported(error.cause)
+    if isinstance(error.obj, SimpleNamespace):
+        return Unsupported(f"this vLLM reads {error.name}, which the adapter's stand-in lacks")
+    raise error
