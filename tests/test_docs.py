@@ -38,9 +38,8 @@ def test_a_shown_check(tmp_path, command, output):
 def test_links():
     broken = []
     for page in PAGES:
-        for target, anchor in re.findall(
-            r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")
-        ):
+        prose = re.sub(r"(?ms)^```.*?^```", "", page.read_text("utf-8"))
+        for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", prose):
             path = page.parent / target if target else page
             text = path.read_text("utf-8").lower() if anchor and path.exists() else ""
             if not path.exists() or (anchor and f"# {anchor.replace('-', ' ')}\n" not in text):
