@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 
 from multikv_conformance.judges.dirty import DirtyStore, Opener
+from multikv_conformance.judges.whereabouts import located
 from multikv_conformance.runner.planned import Planned
 from multikv_conformance.verdict.finding import Inapplicable, Mismatch
 from multikv_conformance.verdict.serving import note_calls
@@ -20,7 +20,7 @@ def opened(trial: Planned, level: Level, open_store: Opener | None = None) -> It
         yield dirty
     except Mismatch as failure:
         if lines := tuple(dirty.served.servers(failure.finding.subject)):
-            named = Mismatch(replace(failure.finding, changes=(*lines, *failure.finding.changes)))
+            named = located(failure, (*lines, *failure.finding.changes))
             named.case = failure.case
             raise named from None
         raise

@@ -14,7 +14,7 @@ _MOST_REASONS = 8
 
 
 class Service(NamedTuple):
-    """`words` name the backend's kernel, or say why it refused. None: it lacks the operation."""
+    """`words` name the backend's kernel, or why it refused. Empty if it lacks the operation."""
 
     operation: str
     own: bool
