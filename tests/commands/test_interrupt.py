@@ -7,7 +7,9 @@ import signal
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -116,10 +118,22 @@ def test_a_signal_to_the_command_alone_ends_all_that_it_started(tmp_path, start,
     wait_until(lambda: not any((tmp_path / "scratch").iterdir()))
 
 
-def test_ctrl_c_during_a_write_waits_for_it(tmp_path, monkeypatch):
+def interrupt_this_thread():
+    signal.raise_signal(signal.SIGINT)
+
+
+def interrupt_another_thread():
+    """Unlike a signal to the whole process, this one has arrived when the call returns."""
+    heed = partial(signal.pthread_sigmask, signal.SIG_UNBLOCK, [signal.SIGINT])
+    with ThreadPoolExecutor(initializer=heed) as pool:
+        pool.submit(interrupt_this_thread).result()
+
+
+@pytest.mark.parametrize("interrupt", [interrupt_this_thread, interrupt_another_thread])
+def test_ctrl_c_during_a_write_waits_for_it(tmp_path, monkeypatch, interrupt):
     from multikv_conformance.files import write_atomically
 
-    monkeypatch.setattr(os, "fsync", lambda _: os.kill(os.getpid(), signal.SIGINT))
+    monkeypatch.setattr(os, "fsync", lambda _: interrupt())
     handler = signal.signal(signal.SIGINT, signal.default_int_handler)
     with pytest.raises(KeyboardInterrupt):
         write_atomically(tmp_path / "file", "whole")
