@@ -18,6 +18,7 @@ from multikv_optimized import OptimizedBackend, available_paths
 ENTRY_POINTS = "multikv.backends"
 _BUILT_IN = {
     "reference:scheduler": "multikv_conformance.backends.candidate:ScheduledReference",
+    "sglang": "multikv_conformance.backends.sglang:SglangBackend",
     "vllm": "multikv_conformance.backends.vllm:VllmBackend",
 }
 _PATHS: dict[str, Any] = {f"optimized:{path}": path for path in ("numba", "interpreter", "cuda")}

@@ -1,0 +1,1 @@
+"""The nox sessions that install something more. noxfile.py imports every module here."""
