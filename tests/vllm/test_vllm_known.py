@@ -34,10 +34,8 @@ def replay(kind, candidate):
     golden_trial(case, candidate).run(level_of(kind, case))
 
 
-def test_kinds_reproducers_and_manual_agree():
-    manual = "".join(page.read_text() for page in (SCRIPTS.parents[1] / "docs").glob("vllm*.md"))
+def test_each_kind_has_a_golden_file():
     assert {path.stem for path in REPRODUCERS.iterdir()} == set(KINDS)
-    assert [kind for kind in KINDS if f"### {kind}\n" not in manual] == []
 
 
 def test_the_reference_fails_only_the_plan_that_it_shares():

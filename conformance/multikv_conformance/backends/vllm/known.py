@@ -1,4 +1,4 @@
-"""The ways in which vLLM is known to fail. Each has a reproducer, and a section in docs/vllm.md.
+"""The ways in which vLLM is known to fail. Each has a reproducer, and a row in docs/found.md.
 
 A kind is recognised by its symptom and by the input that causes it, both: the same symptom on
 other input is a new failure.
@@ -30,7 +30,7 @@ from multikv_reference.sizes import buckets, page_bytes, retention
 Planner = Callable[[Topology, Options], Plan]
 
 REPRODUCERS = Path(__file__).parent / "reproducers"
-# These are of the level store, and docs/vllm-kernels.md has their sections.
+# These are of the level store.
 IN_KERNELS = {
     "table-overread": "unified attention reads a whole tile of a block table, past the table's end",
     "twice-stored-result": "with 5 or 7 query heads to a group, two programs store one result",
