@@ -1,12 +1,12 @@
-"""The limits that a backend may declare, and cases brought inside them."""
+"""The limits and the parallelism that a backend may declare, and cases brought inside them."""
 
 from collections.abc import Callable, Collection
 from dataclasses import replace
 from math import lcm
 
 from multikv_conformance.verdict.finding import Inapplicable
-from multikv_contract import Cache, LatentCache, Plan, StateCache, Topology
-from multikv_reference.sizes import retention, round_up
+from multikv_contract import Cache, LatentCache, Options, Plan, StateCache, Topology
+from multikv_reference.sizes import is_replicated, retention, round_up
 
 OPTIONAL_COUNTS = ("num_published_groups", "num_paged_groups", "num_paged", "num_recurrent")
 # Each limit, and what a backend that declares it lacks.
@@ -21,6 +21,25 @@ LIMITS = {
     **{f"no_{count}": count for count in OPTIONAL_COUNTS},
 }
 OWN_CHOICES = frozenset(("caches_at_end", "no_prefix_caching", "no_fork"))  # and so own block ids
+PARALLELISM = ("pipeline", "dcp")
+
+
+def parallelism_of(backend: object) -> tuple[str, ...]:
+    """What it declares. One that replaces `plan` or `index` inherits no declaration."""
+    for owner in (backend, *type(backend).__mro__):
+        members = getattr(owner, "__dict__", {})
+        if "parallelism" in members:
+            words = getattr(backend, "parallelism", ())
+            return tuple(map(str, words if isinstance(words, tuple | list | set) else [words]))
+        if "plan" in members or "index" in members:
+            break
+    return ()
+
+
+def parallelism_used(topology: Topology, options: Options) -> list[str]:
+    """What a backend must declare to be given this case."""
+    has_dcp = options.dcp_size > 1 or any(map(is_replicated, topology.caches))
+    return ["pipeline"] * bool(options.pipeline) + ["dcp"] * has_dcp
 
 
 def within(topology: Topology, limits: Collection[str]) -> Topology:

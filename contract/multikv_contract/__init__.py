@@ -25,7 +25,17 @@ from multikv_contract.events import Admit, Batch, Event, Fork, Free, Preempt, Re
 from multikv_contract.fields import Dtype
 from multikv_contract.index import Entry, Index, Location, Payload
 from multikv_contract.places import Container, FlatIndex, GroupId, PagedSlot, RecurrentSlot, require
-from multikv_contract.plan import Group, GroupKeep, Layout, Options, Page, Plan, Planner, Policy
+from multikv_contract.plan import (
+    Group,
+    GroupKeep,
+    Layout,
+    Options,
+    Page,
+    Pipeline,
+    Plan,
+    Planner,
+    Policy,
+)
 from multikv_contract.store import Convolves, Pooled, Pooling, Reading, Selection, Store
 from multikv_contract.topology import (
     Cache,
@@ -87,6 +97,7 @@ __all__ = [
     "PagedCache",
     "PagedSlot",
     "Payload",
+    "Pipeline",
     "Plan",
     "PlanRefused",
     "Planner",

@@ -26,6 +26,7 @@ class ExpectedGroup(TypedDict, total=False):
     blocks_per_request: Count
     block_bytes: Count
     num_blocks: Count
+    shards: Positive
 
 
 class ExpectedPage(TypedDict, total=False):
@@ -123,12 +124,20 @@ class Case(Record):
         if (tokens := sum(map(len, event_tokens(self.events)))) > MAX_EVENT_TOKENS:
             cause = f"hold {tokens:,} tokens, more than the limit of {MAX_EVENT_TOKENS:,}"
             raise BadInput(cause, "events")
+        if (self.events or self.workload) and (self.options.pipeline or self.options.dcp_size > 1):
+            cause = "is for the levels plan and index, so it goes with no events and no workload"
+            raise BadInput(cause, f"options.{'pipeline' if self.options.pipeline else 'dcp_size'}")
         if self.workload is not None:
             self._check_workload(self.workload)
         if self.expect is None:
             return
         for field in _empty_objects(self.expect, "expect"):
-            raise BadInput("is empty, so it checks nothing", field)
+            if not (
+                self.options.pipeline and field == "expect.plan.pages"
+            ):  # a stage may have none
+                raise BadInput("is empty, so it checks nothing", field)
+        if self.expect.get("plan") == {"pages": {}}:
+            raise BadInput("is empty, so it checks nothing", "expect.plan.pages")
         if "error" in self.expect and len(self.expect) > 1:
             raise BadInput("stands in place of the other keys, not beside them", "expect.error")
         if not 1 <= self.expect.get("waste_at_most", 1) < float("inf"):

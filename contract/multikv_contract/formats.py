@@ -24,7 +24,7 @@ __all__ = ["from_json", "read_cases", "read_topology", "to_json"]
 T = TypeVar("T")
 _TAGS = ("multikv", "name", "layer", "kind", "op")
 # An engine that does not declare these is never told of them.
-_OPT_IN = ("parts", "scales_last", "head_major", "transposed")
+_OPT_IN = ("parts", "scales_last", "head_major", "transposed", "replicated", "dcp_size")
 _UNKNOWN_KEY = ("extra_forbidden", "unexpected_keyword_argument")
 _COLLECTIONS = ("list", "tuple", "dict")
 _KEYS_SOUGHT = 32

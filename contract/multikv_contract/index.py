@@ -40,7 +40,10 @@ class Entry:
 
 
 class Index(Protocol):
-    """The index level of a backend. docs/index.md has a worked example."""
+    """The index level of a backend. docs/index.md has a worked example.
+
+    That of a pipeline stage has only the caches in the stage's plan.
+    """
 
     @property
     def entries(self) -> Sequence[Entry]:
@@ -72,7 +75,7 @@ class Index(Protocol):
 
     @property
     def first_name(self) -> str:
-        """The name of the first entry."""
+        """The name of the first entry. Raises `UnknownCache` on a stage that has no cache."""
 
     @property
     def num_group_block_tables(self) -> int:

@@ -1,17 +1,21 @@
 """The plan level: a topology and options in; groups, byte addresses and capacity out."""
 
 from dataclasses import dataclass, field
-from typing import Literal, Protocol
+from typing import Annotated, Literal, Protocol
 
+from multikv_contract.errors import BadInput
 from multikv_contract.fields import (
+    MAX_RANKS,
     CheckpointBlocks,
     Count,
     DraftTokens,
     Name,
     Positive,
+    Ranks,
     Record,
     Size,
     Tokens,
+    at_most,
 )
 from multikv_contract.topology import Topology
 
@@ -21,8 +25,34 @@ GroupKeep = Literal["all", "window", "chunk", "ring", "state"]
 
 
 @dataclass(frozen=True, kw_only=True)
+class Pipeline(Record):
+    """How many `layers` each pipeline stage has, and the `stage` whose plan is wanted.
+
+    `memory_bytes` gives each stage a memory of its own, in place of the options'.
+    """
+
+    layers: Annotated[tuple[Count, ...], at_most(MAX_RANKS)]
+    stage: Count = 0
+    memory_bytes: Annotated[tuple[Size, ...], at_most(MAX_RANKS)] | None = None
+
+    def __post_init__(self) -> None:
+        stages = len(self.layers)
+        if not stages:
+            raise BadInput("is empty", "layers")
+        if not 0 <= self.stage < stages:
+            raise BadInput(f"is {self.stage}, and the stages are 0 to {stages - 1}", "stage")
+        if self.memory_bytes is not None and len(self.memory_bytes) != stages:
+            raise BadInput(
+                f"has {len(self.memory_bytes)} items for {stages} stages", "memory_bytes"
+            )
+
+
+@dataclass(frozen=True, kw_only=True)
 class Options(Record):
-    """What a plan depends on besides the topology."""
+    """What a plan depends on besides the topology.
+
+    `dcp_size` counts the ranks of decode context parallelism, which all have the same plan.
+    """
 
     policy: Policy
     layout: Layout
@@ -34,11 +64,17 @@ class Options(Record):
     checkpoint_blocks: CheckpointBlocks = 0
     hybrid: bool = True
     max_groups: Positive | None = None
+    pipeline: Pipeline | None = None
+    dcp_size: Ranks = 1
 
 
 @dataclass(frozen=True, kw_only=True)
 class Group(Record):
-    """Caches that share one block table. Only a group with a pool of its own has the last two."""
+    """Caches that share one block table. On a pipeline stage there may be none.
+
+    Only a group with a pool of its own has `block_bytes` and `num_blocks`. Only under decode
+    context parallelism are there `shards`: a block holds `block_tokens` tokens on each of them.
+    """
 
     caches: tuple[Name, ...]
     keep: GroupKeep
@@ -47,6 +83,7 @@ class Group(Record):
     blocks_per_request: Count
     block_bytes: Count | None = None
     num_blocks: Count | None = None
+    shards: Ranks | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -64,6 +64,7 @@ class _PagedCache(_Cache):
     row_bytes: Size | None = None
     parts: Annotated[tuple[RowPart, ...], at_most(MAX_TENSORS)] = ()
     scales_last: bool = False
+    replicated: bool = False
 
     def __post_init__(self) -> None:
         if self.keep in ("window", "chunk") and self.span is None:

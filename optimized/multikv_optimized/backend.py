@@ -28,6 +28,7 @@ class OptimizedBackend:
         "channel_major",
         "history_major",
     )
+    parallelism = ("pipeline", "dcp")
     features = ("padding", "parts")
 
     def __init__(self, path: paths.Path | None = None) -> None:
@@ -67,6 +68,7 @@ class OptimizedBackend:
     def allocator(self, plan: Plan, options: Options) -> Allocator:
         from multikv_optimized.allocate import TableAllocator
 
+        _refuse_shards(plan, "allocator")
         if self.path in ("interpreter", "cuda"):
             self._require_path()
             from multikv_optimized.kernels.gpu.slots import SlotMapper
@@ -75,6 +77,7 @@ class OptimizedBackend:
         return TableAllocator(plan, options)
 
     def store(self, topology: Topology, plan: Plan, index: Index, memory: "Tensor") -> Store:
+        _refuse_shards(plan, "store")
         kernels = self._kernels()
         if memory.device.type != self.device:
             raise BadInput(f"is on {memory.device}, and must be on {self.device}", "memory")
@@ -102,3 +105,8 @@ class OptimizedBackend:
     @cached_property
     def _obstacle(self) -> str | None:
         return paths.obstacle(self.path) if self.path else None
+
+
+def _refuse_shards(plan: Plan, level: str) -> None:
+    if max(group.shards or 1 for group in plan.groups) > 1:
+        raise Unsupported(f"the {level} does not have decode context parallelism")

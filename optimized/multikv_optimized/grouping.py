@@ -22,7 +22,14 @@ def vllm_groups(members: list[Member], options: Options) -> Grouping:
     if len(buckets) == 1:
         return buckets
     if not options.hybrid:
-        return [_promoted(members, "hybrid is false")]
+        forms: dict[str, Form] = {}
+        for side in split_by("replicated", members):
+            is_one_bucket = len({form.table for _, form in side}) == 1
+            forms.update(side if is_one_bucket else _promoted(side, "hybrid is false"))
+        members = [(name, forms[name]) for name, _ in members]
+        buckets = split_by("table", members)
+        if len(buckets) == 1:
+            return buckets
     if options.layout == "block" and len({form.page for _, form in members}) > 1:
         return _packed(buckets)
     return _uniform(members)

@@ -1,65 +1,104 @@
-"""The layouts: from groups to byte addresses and capacity."""
+"""The layouts: from groups to byte addresses and capacity.
+
+Each takes a form of every group, the stage to place, and the stages whose memory bounds the pool.
+"""
 
 from itertools import chain
 
 from multikv_contract import Group, IncompatiblePages, Options, OutOfMemory, Page, Plan
-from multikv_optimized.sizes import Grouping, Member, round_up, split_by, stride_align, width
+from multikv_optimized.sizes import Form, Grouping, Member, round_up, split_by, stride_align, width
+from multikv_optimized.stages import Stage
 
 _POOL_ALIGN = 256
 
 
-def place_by_block(groups: Grouping, options: Options) -> Plan:
+def place_by_block(forms: list[Form], own: Stage, stages: list[Stage], options: Options) -> Plan:
     """One pool, in which a block holds one group's pages side by side."""
-    block_bytes = round_up(max(map(width, groups)), stride_align(chain(*groups)))
-    pages: dict[str, Page] = {}
-    for group in groups:
-        pages |= _side_by_side(group, 0, block_bytes)
-    return _one_pool(groups, options, block_bytes, pages)
-
-
-def place_by_layer(groups: Grouping, options: Options) -> Plan:
-    """One pool, in which each cache has all its blocks together."""
-    ordered = [_address_order(group) for group in groups]
-    strides = [
-        [round_up(form.page, form.cache.stride_align) for _, form in group] for group in ordered
+    widths = [
+        round_up(max(map(width, stage.groups)), stride_align(chain(*stage.groups)))
+        for stage in stages
     ]
-    if len({form.page for _, form in chain(*groups)}) > 1:
-        _require_equal_strides(ordered, strides)
-    block_bytes = max(map(sum, strides))
-    num_blocks = options.memory_bytes // block_bytes
-    pages = {}
-    for group, group_strides in zip(ordered, strides, strict=True):
+    block_bytes, pages = _own_width(own, stages, widths), dict[str, Page]()
+    for group in own.groups:
+        pages |= _side_by_side(group, 0, block_bytes)
+    num_blocks = _num_blocks(forms, stages, widths, options)
+    return _one_pool(forms, own, options, block_bytes, num_blocks, pages)
+
+
+def place_by_layer(forms: list[Form], own: Stage, stages: list[Stage], options: Options) -> Plan:
+    """One pool, in which each cache has all its blocks together."""
+    widths = [_layer_width(stage.groups) for stage in stages]
+    num_blocks, pages = _num_blocks(forms, stages, widths, options), {}
+    for group in own.groups:
         offset = 0
-        for (name, form), stride in zip(group, group_strides, strict=True):
+        for name, form in _address_order(group):
+            stride = round_up(form.page, form.cache.stride_align)
             pages[name] = Page(offset=offset, stride=stride, bytes=form.page)
             offset += num_blocks * stride
-    return _one_pool(groups, options, block_bytes, pages)
+    return _one_pool(forms, own, options, _own_width(own, stages, widths), num_blocks, pages)
 
 
-def place_in_pools(groups: Grouping, options: Options) -> Plan:
+def place_in_pools(forms: list[Form], own: Stage, stages: list[Stage], options: Options) -> Plan:
     """A pool for each group, sized by need."""
-    widths = [round_up(width(group), stride_align(group)) for group in groups]
-    wants = [group[0][1].blocks_per_request(options) for group in groups]
-    set_aside = sum(widths) + _POOL_ALIGN * (len(groups) - 1)
-    need = sum(block_bytes * want for block_bytes, want in zip(widths, wants, strict=True))
-    _require_memory(set_aside + need, options)
-    spare = options.memory_bytes - set_aside
+    wants = [form.blocks_per_request(options) for form in forms]
+    budgets = [_spare_and_need(stage, wants, options) for stage in stages]
     described, capacities, start = [], [], 0
     pages: dict[str, Page] = {}
-    for group, block_bytes, want in zip(groups, widths, wants, strict=True):
-        num_blocks = 1 + spare * want // need
-        described.append(_describe(group, options, block_bytes, num_blocks))
+    for form, group, want in zip(forms, own.groups, wants, strict=True):
+        block_bytes = _pool_width(group)
+        num_blocks = 1 + min(spare * want // need for spare, need in budgets)
+        described.append(_describe(form, group, options, block_bytes, num_blocks))
         capacities.append((num_blocks - 1) * options.max_len // want)
         pages |= _side_by_side(group, start, block_bytes)
         start = round_up(start + num_blocks * block_bytes, _POOL_ALIGN)
     return Plan(groups=tuple(described), capacity_tokens=min(capacities), pages=pages)
 
 
-def _one_pool(groups: Grouping, options: Options, block_bytes: int, pages: dict[str, Page]) -> Plan:
-    described = tuple(_describe(group, options) for group in groups)
+def _pool_width(group: list[Member]) -> int:
+    return round_up(width(group), stride_align(group))
+
+
+def _spare_and_need(stage: Stage, wants: list[int], options: Options) -> tuple[int, int]:
+    """The bytes that a stage can share out among its pools, and those of one request."""
+    widths = list(map(_pool_width, stage.groups))
+    set_aside = sum(widths) + _POOL_ALIGN * (len(widths) - 1)
+    need = sum(block_bytes * want for block_bytes, want in zip(widths, wants, strict=True))
+    _require_memory(set_aside + need, stage, options)
+    return stage.memory - set_aside, need
+
+
+def _layer_width(groups: Grouping) -> int:
+    ordered = [_address_order(group) for group in groups]
+    strides = [
+        [round_up(form.page, form.cache.stride_align) for _, form in group] for group in ordered
+    ]
+    if len({form.page for _, form in chain(*groups)}) > 1:
+        _require_equal_strides(ordered, strides)
+    return max(map(sum, strides))
+
+
+def _own_width(own: Stage, stages: list[Stage], widths: list[int]) -> int:
+    """A stage with no cache is not among the stages, and its blocks take no bytes."""
+    return sum(each for stage, each in zip(stages, widths, strict=True) if stage is own)
+
+
+def _num_blocks(forms: list[Form], stages: list[Stage], widths: list[int], options: Options) -> int:
+    need = sum(form.blocks_per_request(options) for form in forms)
+    for stage, block_bytes in zip(stages, widths, strict=True):
+        _require_memory((1 + need) * block_bytes, stage, options)
+    return min(stage.memory // each for stage, each in zip(stages, widths, strict=True))
+
+
+def _one_pool(
+    forms: list[Form],
+    own: Stage,
+    options: Options,
+    block_bytes: int,
+    num_blocks: int,
+    pages: dict[str, Page],
+) -> Plan:
+    described = tuple(_describe(*pair, options) for pair in zip(forms, own.groups, strict=True))
     need = sum(group.blocks_per_request for group in described)
-    _require_memory((1 + need) * block_bytes, options)
-    num_blocks = options.memory_bytes // block_bytes
     return Plan(
         groups=described,
         block_bytes=block_bytes,
@@ -70,12 +109,12 @@ def _one_pool(groups: Grouping, options: Options, block_bytes: int, pages: dict[
 
 
 def _describe(
+    form: Form,
     group: list[Member],
     options: Options,
     block_bytes: int | None = None,
     num_blocks: int | None = None,
 ) -> Group:
-    form = group[0][1]
     return Group(
         caches=tuple([name for name, _ in group]),
         keep=form.keep,
@@ -84,6 +123,7 @@ def _describe(
         blocks_per_request=form.blocks_per_request(options),
         block_bytes=block_bytes,
         num_blocks=num_blocks,
+        shards=None if options.dcp_size == 1 else form.shards(options),
     )
 
 
@@ -113,9 +153,9 @@ def _require_equal_strides(ordered: Grouping, strides: list[list[int]]) -> None:
                 )
 
 
-def _require_memory(needed: int, options: Options) -> None:
-    if options.memory_bytes < needed:
+def _require_memory(needed: int, stage: Stage, options: Options) -> None:
+    if stage.memory < needed:
         raise OutOfMemory(
             f"one request of {options.max_len} tokens needs {needed} bytes, "
-            f"and there are {options.memory_bytes}"
+            f"and there are {stage.memory}"
         )

@@ -48,7 +48,7 @@ class Form:
     `cache` is the first of them. Caches can share a table when their `table` is equal.
     """
 
-    __slots__ = ("cache", "content", "keep", "page", "shape", "span", "table")
+    __slots__ = ("cache", "content", "keep", "page", "replicated", "shape", "span", "table")
 
     def __init__(self, cache: Cache) -> None:
         self.cache = cache
@@ -58,27 +58,31 @@ class Form:
         self.page = cache.page_bytes or round_up(self.content, align)
         self.keep: GroupKeep = "state" if cache.kind == "state" else cache.keep
         self.span = None if cache.kind == "state" else cache.span
-        self.table = (self.keep, cache.block_tokens, self.span or 0)
-        if cache.kind == "state":
-            self.table = (self.keep, cache.block_tokens, self.page)
+        self.replicated = cache.kind != "state" and cache.replicated
+        extent = self.page if cache.kind == "state" else self.span
+        self.table = (self.keep, cache.block_tokens, extent, self.replicated)
 
     def __str__(self) -> str:
         blocks = f"blocks of {self.cache.block_tokens} tokens"
         if self.keep == "state":
             return f"a state with {blocks} and a page of {self.page} bytes"
         span = f" of {self.span}" if self.span else ""
-        return f"keeps {self.keep!r}{span} in {blocks}"
+        return f"keeps {self.keep!r}{span} in {blocks}" + ", replicated" * self.replicated
 
     def changed(self, **changes: object) -> "Form":
         """The form after growth, padding or promotion."""
         return Form(replace(self.cache, **changes))  # type: ignore[arg-type]
+
+    def shards(self, options: Options) -> int:
+        """The ranks over which a block's tokens are spread."""
+        return 1 if self.replicated or self.keep == "state" else options.dcp_size
 
     def blocks_per_request(self, options: Options) -> int:
         """The most blocks that one request holds in a group of this form."""
         block, span = self.cache.block_tokens, self.span or 0
         match self.keep:
             case "all":
-                return ceil_div(options.max_len, block)
+                return ceil_div(ceil_div(options.max_len, self.shards(options)), block)
             case "window":
                 return ceil_div(min(span - 1 + options.step_tokens, options.max_len), block) + 1
             case "chunk":

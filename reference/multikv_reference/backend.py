@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from multikv_contract import Allocator, Index, Options, Plan, Store, Topology
+from multikv_contract import Allocator, Index, Options, Plan, Store, Topology, Unsupported
 from multikv_reference.index import ScanningIndex
 from multikv_reference.plan import plan
 
@@ -15,6 +15,7 @@ class ReferenceBackend:
 
     name = "reference"
     device = "cpu"
+    parallelism = ("pipeline", "dcp")
     features = ("padding", "parts")
     page_layouts = (
         *("token_major", "head_major", "key_major", "value_major"),
@@ -30,9 +31,16 @@ class ReferenceBackend:
     def allocator(self, plan: Plan, options: Options) -> Allocator:
         from multikv_reference.allocate import ListAllocator
 
+        _require_unsharded(plan)
         return ListAllocator(plan, options)
 
     def store(self, topology: Topology, plan: Plan, index: Index, memory: "Tensor") -> Store:
         from multikv_reference.store import RowStore
 
+        _require_unsharded(plan)
         return RowStore(topology, plan, index, memory)
+
+
+def _require_unsharded(plan: Plan) -> None:
+    if any(group.shards not in (None, 1) for group in plan.groups):
+        raise Unsupported("decode context parallelism is specified for the plan and index only")

@@ -10,6 +10,7 @@ from multikv_reference.sizes import (
     ceil_div,
     classes,
     content_bytes,
+    is_replicated,
     page_bytes,
     retention,
     round_up,
@@ -32,6 +33,8 @@ def vllm_rule(caches: Sequence[Cache], options: Options) -> Rule:
 
 def vllm_groups(caches: Sequence[Cache], options: Options) -> Groups:
     """The groups, whose caches may have grown or been padded."""
+    if not options.hybrid and len(classes(caches, is_replicated)) > 1:
+        return vllm_groups(promoted_apart(caches), replace(options, hybrid=True))
     rules = {"single": buckets, "promoted": promoted, "packed": packed, "uniform": uniform}
     return rules[vllm_rule(caches, options)](caches)
 
@@ -47,6 +50,8 @@ def promoted(caches: Sequence[Cache]) -> Groups:
         raise IncompatiblePages(
             f"one group needs one block size among the caches that keep all, not {sorted(sizes)}"
         )
+    if len(classes(caches, is_replicated)) > 1:
+        raise IncompatiblePages("one group is needed, and only some caches are replicated")
     block = sizes.pop()
     group: list[Cache] = []
     for cache in caches:
@@ -60,6 +65,15 @@ def promoted(caches: Sequence[Cache]) -> Groups:
             new = replace(new, page_bytes=max(page_bytes(cache), content_bytes(new)))
         group.append(new)
     return [group]
+
+
+def promoted_apart(caches: Sequence[Cache]) -> list[Cache]:
+    """The caches in their order, with the replicated ones as one bucket and the rest as another."""
+    by_name = {}
+    for side in classes(caches, is_replicated):
+        for cache in side if len(buckets(side)) == 1 else promoted(side)[0]:
+            by_name[cache.name] = cache
+    return [by_name[cache.name] for cache in caches]
 
 
 def packed(caches: Sequence[Cache]) -> Groups:

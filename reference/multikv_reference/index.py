@@ -41,10 +41,15 @@ class ScanningIndex:
         self.num_published_groups = len(plan.groups)
         self.num_paged = len(paged)
         self.num_recurrent = self.size - len(paged)
-        self.first_name = self.entries[0].name
         self._places = {entry.name: FlatIndex(flat) for flat, entry in enumerate(self.entries)}
         self._borrows = topology.borrows
         self._tables: list[Table] = []
+
+    @property
+    def first_name(self) -> str:
+        if not self.entries:
+            raise UnknownCache("this stage has no cache")
+        return self.entries[0].name
 
     @property
     def num_group_block_tables(self) -> int:

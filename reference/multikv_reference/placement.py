@@ -5,28 +5,40 @@ from math import lcm
 
 from multikv_contract import Cache, Group, IncompatiblePages, Options, OutOfMemory, Page, Plan
 from multikv_reference.grouping import Groups
-from multikv_reference.sizes import blocks_needed, classes, page_bytes, retention, round_up
+from multikv_reference.ranks import each_stage, stage_caches, stage_memory
+from multikv_reference.sizes import blocks_needed, classes, page_bytes, retention, round_up, shards
 
 POOL_ALIGN = 256
 
 
 def place(groups: Groups, options: Options) -> Plan:
-    """The plan of these groups under the layout that the options name."""
+    """One stage's plan of the whole model's groups, under the layout that the options name.
+
+    One scheduler hands out block ids for all stages. So each stage has every group, even one with
+    no cache there, and only as many blocks as the stage that has fewest.
+    """
+    described = tuple(describe(group, options) for group in groups)
     if options.layout == "pools":
-        return in_separate_pools(groups, options)
-    block_bytes = block_width(groups) if options.layout == "block" else layer_width(groups)
-    num_blocks = options.memory_bytes // block_bytes
-    need = sum(blocks_needed(group[0], options) for group in groups)
+        return in_separate_pools(groups, described, options)
+    width = block_width if options.layout == "block" else layer_width
+    counts = []
+    for stage in each_stage(options):
+        if its_width := width(on_stage(groups, stage)):
+            counts.append((stage_memory(stage) // its_width, its_width))
+    num_blocks, tightest = min(counts)
+    need = sum(group.blocks_per_request for group in described)
     if num_blocks - 1 < need:
-        raise OutOfMemory(f"one request needs {need} blocks of {block_bytes} bytes, and block 0")
+        raise OutOfMemory(f"one request needs {need} blocks of {tightest} bytes, and block 0")
+    own = on_stage(groups, options)
+    block_bytes = width(own)
     pages: dict[str, Page] = {}
-    for group in groups:
+    for group in own:
         if options.layout == "block":
             pages |= side_by_side(group, 0, block_bytes)
         else:
             pages |= one_after_another(group, num_blocks)
     return Plan(
-        groups=tuple(describe(group, options) for group in groups),
+        groups=described,
         block_bytes=block_bytes,
         num_blocks=num_blocks,
         capacity_tokens=int(num_blocks / need * options.max_len),
@@ -34,37 +46,53 @@ def place(groups: Groups, options: Options) -> Plan:
     )
 
 
-def in_separate_pools(groups: Groups, options: Options) -> Plan:
-    """Each group gets its own block 0, and a share of the rest in proportion to its need."""
-    spare = options.memory_bytes - POOL_ALIGN * (len(groups) - 1)
-    need = 0
-    for group in groups:
-        spare -= block_width([group])
-        need += block_width([group]) * blocks_needed(group[0], options)
-    if spare < need:
-        raise OutOfMemory(f"one request needs {need} bytes, and each pool its block 0")
-    described, capacities, start = [], [], 0
+def on_stage(groups: Groups, options: Options) -> Groups:
+    return [stage_caches(group, options) for group in groups]
+
+
+def in_separate_pools(groups: Groups, described: tuple[Group, ...], options: Options) -> Plan:
+    """The pools stand in group order, each with the fewest blocks that any stage gives it."""
+    by_stage = []
+    for stage in each_stage(options):
+        if any(own := on_stage(groups, stage)):
+            by_stage.append(shared_out(own, described, stage_memory(stage)))
+    pools, capacities, start = [], [], 0
     pages: dict[str, Page] = {}
-    for group in groups:
-        width, blocks = block_width([group]), blocks_needed(group[0], options)
-        num_blocks = 1 + spare * blocks // need
-        described.append(
-            replace(describe(group, options), block_bytes=width, num_blocks=num_blocks)
-        )
-        capacities.append((num_blocks - 1) * options.max_len // blocks)
+    for number, group in enumerate(on_stage(groups, options)):
+        width, num_blocks = block_width([group]), min(counts[number] for counts in by_stage)
+        pools.append(replace(described[number], block_bytes=width, num_blocks=num_blocks))
+        capacities.append((num_blocks - 1) * options.max_len // pools[-1].blocks_per_request)
         pages |= side_by_side(group, start, width)
         start = round_up(start + num_blocks * width, POOL_ALIGN)
-    return Plan(groups=tuple(described), capacity_tokens=min(capacities), pages=pages)
+    return Plan(groups=tuple(pools), capacity_tokens=min(capacities), pages=pages)
+
+
+def shared_out(groups: Groups, described: tuple[Group, ...], memory: int) -> list[int]:
+    """Each group gets its own block 0, and a share of the rest in proportion to its need."""
+    spare, need = memory - POOL_ALIGN * (len(groups) - 1), 0
+    for group, each in zip(groups, described, strict=True):
+        spare -= block_width([group])
+        need += block_width([group]) * each.blocks_per_request
+    if spare < need:
+        raise OutOfMemory(f"one request needs {need} bytes, and each pool its block 0")
+    return [1 + spare * each.blocks_per_request // need for each in described]
 
 
 def describe(group: list[Cache], options: Options) -> Group:
-    keep, span = retention(group[0])
+    """Only a group that keeps all can be sharded."""
+    first = group[0]
+    keep, span = retention(first)
+    if keep != "all" and shards(first, options) > 1:
+        raise IncompatiblePages(
+            f"decode context parallelism cannot shard {first.name!r}, which keeps a {keep}"
+        )
     return Group(
-        caches=tuple(cache.name for cache in group),
+        caches=tuple(cache.name for cache in stage_caches(group, options)),
         keep=keep,
         span=span,
-        block_tokens=group[0].block_tokens,
-        blocks_per_request=blocks_needed(group[0], options),
+        block_tokens=first.block_tokens,
+        blocks_per_request=blocks_needed(first, options),
+        shards=shards(first, options) if options.dcp_size > 1 else None,
     )
 
 

@@ -4,6 +4,7 @@ from multikv_contract import BadInput, IncompatiblePages, Options, Plan, Topolog
 from multikv_reference.grouping import Groups, vllm_groups
 from multikv_reference.optimal import optimal_groups
 from multikv_reference.placement import place
+from multikv_reference.ranks import in_stage_order
 from multikv_reference.sizes import content_bytes, page_bytes, table_key
 
 
@@ -15,9 +16,10 @@ def plan(topology: Topology, options: Options) -> Plan:
             raise IncompatiblePages(f"the page_bytes of {cache.name!r} cannot hold its content")
     if options.policy == "published":
         return place(published_groups(topology), options)
+    caches = in_stage_order(topology.caches, options)
     if options.policy == "optimal" and options.hybrid:
-        return place(optimal_groups(topology.caches, options), options)
-    return place(vllm_groups(topology.caches, options), options)
+        return place(optimal_groups(caches, options), options)
+    return place(vllm_groups(caches, options), options)
 
 
 def published_groups(topology: Topology) -> Groups:

@@ -97,11 +97,22 @@ def retention(cache: Cache) -> tuple[GroupKeep, int | None]:
     return ("state", None) if isinstance(cache, StateCache) else (cache.keep, cache.span)
 
 
+def is_replicated(cache: Cache) -> bool:
+    """Whether it is a paged cache that every rank of decode context parallelism keeps whole."""
+    return not isinstance(cache, StateCache) and cache.replicated
+
+
+def shards(cache: Cache, options: Options) -> int:
+    """The ranks that share out a cache's tokens. A state has no tokens to share out."""
+    return 1 if isinstance(cache, StateCache) or cache.replicated else options.dcp_size
+
+
 def table_key(cache: Cache) -> dict[str, object]:
     """Caches can share a block table when they agree on all of this."""
     keep, span = retention(cache)
     page = page_bytes(cache) if keep == "state" else None
-    return {"keep": keep, "span": span, "block_tokens": cache.block_tokens, "page": page}
+    key: dict[str, object] = {"keep": keep, "span": span, "block_tokens": cache.block_tokens}
+    return key | {"page": page, "replicated": is_replicated(cache)}
 
 
 def buckets(caches: Iterable[Cache]) -> list[list[Cache]]:
@@ -131,8 +142,12 @@ def blocks_per_request(keep: GroupKeep, span: int | None, block: int, options: O
 
 
 def blocks_needed(cache: Cache, options: Options) -> int:
-    """Blocks per request of any group that keeps what this cache keeps."""
-    return blocks_per_request(*retention(cache), cache.block_tokens, options)
+    """Blocks per request of any group that keeps what this cache keeps.
+
+    A sharded block holds `block_tokens` tokens on each rank.
+    """
+    covered = cache.block_tokens * shards(cache, options)
+    return blocks_per_request(*retention(cache), covered, options)
 
 
 def pool_sizes(plan: Plan) -> list[int]:

@@ -9,6 +9,7 @@ from multikv_conformance.measures import pools_of
 from multikv_conformance.verdict.finding import Mismatch, Path, differences, field_name, mismatch
 from multikv_contract import Cache, Case, Expect, Plan, PlanRefused, StateCache
 from multikv_contract.formats import to_json
+from multikv_reference.ranks import stage_caches, stage_memory
 from multikv_reference.sizes import ceil_div, content_bytes, page_bytes
 
 Shapes = Iterator[tuple[int, str]]
@@ -19,6 +20,7 @@ _RULES = {
     "span": "A group of windows or chunks has their span, and no other group has one.",
     "block_tokens": "A group has its caches' block size, after any growth by the policy.",
     "blocks_per_request": "A group reserves the most blocks that a request of max_len holds.",
+    "shards": "Decode context parallelism shards tokens, but no state and no replicated cache.",
     "block_bytes": "A block is as wide as the widest group that it may belong to.",
     "num_blocks": "A pool has the blocks that fit in memory, block 0 included.",
     "capacity_tokens": "Capacity is num_blocks over the sum of every group's need, times max_len.",
@@ -35,12 +37,14 @@ def compare_plan(case: Case, expect: Expect, answer: Plan | PlanRefused) -> None
         if got != expect.get("error"):
             rule = "Only pages that cannot be packed, or too little memory, refuse a plan."
             detail = f"{got} ({answer if isinstance(answer, PlanRefused) else _room(answer)})"
-            field = f"answer for {case.options.memory_bytes:,} bytes"
+            field = f"answer for {stage_memory(case.options):,} bytes"
             raise mismatch("plan", "refusal", field, expect.get("error", "a plan"), detail, rule)
         return
     expected, given = dict(expect.get("plan", {})), to_json(answer)
+    given["groups"] = [{"shards": 1} | group for group in given["groups"]]
     for path, wanted, found in sorted(differences(expected, given), key=_causes_first):
-        finding = (_homeless(case, answer) or _explain(case, answer, path, wanted, found)).finding
+        cause = _homeless(case, answer) or _off_stage(case, expect, answer)
+        finding = (cause or _explain(case, answer, path, wanted, found)).finding
         raise Mismatch(replace(finding, changes=tuple(plan_changes(expected, given))))
 
 
@@ -53,7 +57,7 @@ def _room(plan: Plan) -> str:
 def with_absent_fields(plan: dict[str, Any]) -> dict[str, Any]:
     """A whole plan, naming also the fields that it must not have."""
     pool = {"block_bytes": None, "num_blocks": None}
-    groups = [group | ({"span": None} | pool | group) for group in plan["groups"]]
+    groups = [group | ({"span": None, "shards": 1} | pool | group) for group in plan["groups"]]
     return plan | (pool | plan) | {"groups": groups}
 
 
@@ -65,13 +69,29 @@ def _causes_first(difference: tuple[Path, object, object]) -> int:
 
 def _homeless(case: Case, plan: Plan) -> Mismatch | None:
     placed = {name for group in plan.groups for name in group.caches}
-    for cache in case.topology.caches:
+    for cache in stage_caches(case.topology.caches, case.options):
         if cache.name not in placed:
             rule = (
                 "This cache is a draft model's. " * cache.draft
                 + "Each cache is in exactly one group."
             )
             return mismatch("plan", cache.name, "groups that hold it", 1, 0, rule)
+    return None
+
+
+def _off_stage(case: Case, expect: Expect, plan: Plan) -> Mismatch | None:
+    """A stage with another's cache, or with a group too few, would show only as wrong members."""
+    if case.options.pipeline is None:
+        return None
+    subject = f"stage {case.options.pipeline.stage}"
+    own = {cache.name for cache in stage_caches(case.topology.caches, case.options)}
+    for name in (name for group in plan.groups for name in group.caches if name not in own):
+        rule = "A stage has the caches of its own layers, and the last stage the draft model's."
+        return mismatch("plan", subject, f"groups that hold {name}", 0, 1, rule)
+    groups = len(expect.get("plan", {}).get("groups", plan.groups))
+    if groups != len(plan.groups):
+        rule = "The whole model is grouped, and a stage keeps even a group with no member there."
+        return mismatch("plan", subject, "groups", groups, len(plan.groups), rule)
     return None
 
 
@@ -112,12 +132,19 @@ def _pool_shapes(case: Case, plan: Plan, field: str, expected: object) -> Shapes
     for group in groups:
         if field == "blocks_per_request" and group.span:
             yield ceil_div(options.max_len, group.block_tokens), "the need of a group without span"
+        if field == "blocks_per_request" and group.keep == "all" and options.dcp_size > 1:
+            whole = ceil_div(options.max_len, group.block_tokens)
+            yield whole, "the need of a group that is not sharded"
+            yield ceil_div(whole, options.dcp_size), "the need of a sharded group"
         if field == "capacity_tokens" and plan.num_blocks:
             share = plan.num_blocks // len(groups)
             yield share * group.block_tokens, "the capacity of an even share of the blocks"
     if field == "block_bytes":
         yield from ((width, "the unpadded width of a group") for width in _widths(plan))
     if field == "num_blocks":
+        if options.pipeline and plan.block_bytes:
+            alone = stage_memory(options) // plan.block_bytes
+            yield alone, "what fits on this stage, but all stages take the least that fits on any"
         if isinstance(expected, int):
             yield expected - 1, "the blocks without block 0"
         for cache in case.topology.caches:

@@ -25,6 +25,7 @@ from multikv_conformance.runner.explore import Exploration
 from multikv_conformance.runner.named import Named
 from multikv_conformance.runner.several import several
 from multikv_conformance.runner.trial import Trial, levels_of
+from multikv_conformance.suite.ranks import rank_checks
 from multikv_conformance.suite.settings import Settings
 from multikv_conformance.suite.share import SHALLOW, named_cases, own_cases, swept_cases, usual
 from multikv_conformance.verdict.finding import Mismatch, Notes
@@ -61,6 +62,7 @@ def catalogue(candidate: Candidate, settings: Settings) -> list[Check]:
                 _named,
                 _swept,
                 _stages,
+                rank_checks,
                 _arithmetic,
                 _refusals,
                 _golden,

@@ -27,6 +27,7 @@ class VllmBackend:
 
     policies: tuple[str, ...] = ("published", "vllm")
     layouts = ("block", "layer")
+    parallelism = ("pipeline", "dcp")
     slow_settings = SLOW_SETTINGS
     strict = False
     precision, interpreted, features = "cache", True, ("padding", "parts")

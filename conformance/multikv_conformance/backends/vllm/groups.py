@@ -10,6 +10,8 @@ def cache_config(vllm: Any, config: Any, topology: Topology, plan: Plan, options
     """The `KVCacheConfig`. It sets the block sizes of `config`, as vLLM's engine core does."""
     if plan.num_blocks is None:
         raise Unsupported("vLLM has one pool for all groups")
+    if not all(group.caches and group.shards in (None, 1) for group in plan.groups):
+        raise Unsupported("vLLM's scheduler is not run on a stage's empty group, or on shards")
     groups = [_group(vllm, topology, group, options) for group in plan.groups]
     states = {block_size(group, options) for group in plan.groups if group.keep == "state"}
     if len(states) > 1:

@@ -25,6 +25,7 @@ from multikv_contract import (
     Topology,
     Unsupported,
 )
+from multikv_reference.ranks import each_stage, stage_caches
 from multikv_reference.sizes import buckets, page_bytes, retention
 
 Planner = Callable[[Topology, Options], Plan]
@@ -45,6 +46,7 @@ KINDS = {
     "overlapping-strides": "equal pages with unequal strides share bytes under layout layer",
     "page-without-row": "promotion gives a compressed cache a block too small for one row",
     "page-align-wins": "a latent's page_align replaces its page_bytes",
+    "empty-stage": "a pipeline stage with no cache stops the planner",
     "hit-before-chunk": "a chunk that is no multiple of its block gets a hit without its blocks",
     "drafts-outrun-state": "drafts that span a whole state block lose the running state",
     "unrun-victim": "a request that is scheduled and then preempted leaves unwritten blocks cached",
@@ -83,7 +85,11 @@ def recognising(planner: Planner, topology: Topology, options: Options) -> Plan:
     """The planner's answer, unless it goes wrong in a known way."""
     try:
         answer = _answer(planner, topology, options)
-    except (AssertionError, StopIteration) as error:
+    except (AssertionError, StopIteration, ValueError) as error:
+        if _stops_on_empty_stage(error, topology, options):
+            raise KnownFailure("empty-stage") from error
+        if isinstance(error, ValueError):
+            raise
         if kind := _kind_of_stop(error, topology):
             raise KnownFailure(kind) from error
         if _ignores_page_bytes(planner, None, topology, options):
@@ -159,3 +165,10 @@ def _kind_of_stop(error: Exception, topology: Topology) -> str | None:
         paged = (cache for cache in topology.caches if not isinstance(cache, StateCache))
         return "padded-page-grown" if any(map(has_slack, paged)) else None
     return None
+
+
+def _stops_on_empty_stage(error: Exception, topology: Topology, options: Options) -> bool:
+    """It fails an assertion under layout block, and finds no tensor to measure under layer."""
+    where = traceback.extract_tb(error.__traceback__)[-1].name
+    measures = where in ("_get_kv_cache_bytes_per_block", "_pool_bytes_per_block_from_builder")
+    return measures and not all(stage_caches(topology.caches, s) for s in each_stage(options))

@@ -1,5 +1,7 @@
 """The plan level: a topology goes to vLLM's planner, and its answer comes back unjudged."""
 
+import traceback
+from importlib import import_module
 from typing import Any
 from unittest.mock import patch
 
@@ -18,29 +20,50 @@ from multikv_contract import (
     OutOfMemory,
     Page,
     Plan,
+    PlanRefused,
     StateCache,
     Topology,
     Unsupported,
 )
+from multikv_reference.ranks import each_stage, stage_caches, stage_memory
 
 
 def vllm_plan(vllm: Any, topology: Topology, options: Options) -> Plan:
     """vLLM refuses with `ValueError` or `NotImplementedError`. Anything else is passed on."""
     if options.policy not in ("published", "vllm") or options.layout == "pools":
         raise Unsupported("vLLM has the policies published and vllm, and layouts block and layer")
-    config = engine_config(vllm, options)
+    config, stages = engine_config(vllm, options), each_stage(options)
+    config.parallel_config.pipeline_parallel_size = len(stages)
+    config.parallel_config.tensor_parallel_size = options.dcp_size  # DCP reuses its ranks
+    config.parallel_config.decode_context_parallel_size = options.dcp_size
     layers = {cache.name: layer_config(vllm, cache, options) for cache in topology.caches}
+    workers, memories = [], []
+    for stage in stages:
+        own = {cache.name: layers[cache.name] for cache in stage_caches(topology.caches, stage)}
+        workers += [own] * options.dcp_size
+        memories += [stage_memory(stage)] * options.dcp_size
     # The platform would choose the builder, and finding the platform probes for devices.
     builder = {"get_kv_cache_config_builder": lambda _: vllm.DefaultKVCacheConfigBuilder()}
     with patch.dict(vllm.get_kv_cache_configs.__globals__, builder):
-        groups = _groups(vllm, config, layers, topology, options)
+        groups = _groups(vllm, config, workers, topology, options)
         try:
-            (placed,) = vllm.get_kv_cache_configs(config, [layers], [options.memory_bytes], groups)
-        except ValueError as error:
-            if isinstance(error, MissingSetting) or "memory" not in str(error):
-                raise
-            raise OutOfMemory(f"vLLM: {str(error).split('. ')[0]}") from None
-    return _plan(vllm, config, placed)
+            placed = vllm.get_kv_cache_configs(config, workers, memories, groups)
+        except (ValueError, AssertionError) as error:
+            if refusal := _refusal(error):
+                raise refusal(f"vLLM: {str(error).split('. ')[0]}") from None
+            raise
+    return _plan(vllm, config, placed[stages.index(options) * options.dcp_size], options)
+
+
+def _refusal(error: Exception) -> type[PlanRefused] | None:
+    """What an error of `get_kv_cache_configs` means, if vLLM raised it on purpose."""
+    if isinstance(error, AssertionError):
+        return IncompatiblePages if "DCP not support" in str(error) else None
+    if isinstance(error, MissingSetting):
+        return None
+    if traceback.extract_tb(error.__traceback__)[-1].name == "validate_kv_cache_layout":
+        return IncompatiblePages
+    return OutOfMemory if "memory" in str(error) else None
 
 
 def probe_settings(vllm: Any) -> None:
@@ -76,6 +99,8 @@ def layer_config(vllm: Any, cache: Cache, options: Options) -> Any:
         "tokens_per_state": cache.tokens_per_row,
         "state_content_bytes": cache.row_bytes,
     }
+    if cache.replicated:
+        fields["dcp_sharded"] = False
     if isinstance(cache, KvCache):
         spec = vllm.AttentionSpec(
             num_kv_heads=cache.heads, head_size=cache.key_dim, head_size_v=cache.value_dim, **fields
@@ -90,17 +115,20 @@ def layer_config(vllm: Any, cache: Cache, options: Options) -> Any:
 
 
 def _groups(
-    vllm: Any, config: Any, layers: dict[str, Any], topology: Topology, options: Options
+    vllm: Any, config: Any, workers: list[dict[str, Any]], topology: Topology, options: Options
 ) -> Any:
     try:
         if options.policy == "vllm":
-            groups = vllm.get_global_kv_cache_groups(config, [layers])
+            groups = vllm.get_global_kv_cache_groups(config, workers)
         else:
+            layers = {name: layer for worker in workers for name, layer in worker.items()}
             published = [{name: layers[name] for name in names} for names in topology.groups or ()]
             if not all(map(vllm.can_share_block_table, published)):
                 raise ValueError("the members of a published group cannot share a block table")
             groups = [vllm.KVCacheGroup.from_layers(members) for members in published]
-        vllm.validate_kv_cache_layout(config.cache_config.get_resolved_kv_cache_layout(), groups)
+        if options.pipeline is None:  # stages are validated one by one, as they are placed
+            layout = config.cache_config.get_resolved_kv_cache_layout()
+            vllm.validate_kv_cache_layout(layout, groups)
     except MissingSetting:
         raise
     except (ValueError, NotImplementedError) as error:
@@ -108,7 +136,7 @@ def _groups(
     return groups
 
 
-def _plan(vllm: Any, config: Any, placed: Any) -> Plan:
+def _plan(vllm: Any, config: Any, placed: Any, options: Options) -> Plan:
     places = {
         name: (tensor.offset + number * tensor.layer_stride, tensor.block_stride)
         for tensor in placed.kv_cache_tensors
@@ -124,6 +152,7 @@ def _plan(vllm: Any, config: Any, placed: Any) -> Plan:
                 span=span,
                 block_tokens=group.block_size,
                 blocks_per_request=group.max_allocated_blocks_per_request(config),
+                shards=_shards(group, options.dcp_size) if options.dcp_size > 1 else None,
             )
         )
         for name, spec in group.kv_cache_specs.items():
@@ -131,8 +160,14 @@ def _plan(vllm: Any, config: Any, placed: Any) -> Plan:
             pages[name] = Page(offset=offset, stride=stride, bytes=spec.page_size_bytes)
     return Plan(
         groups=tuple(groups),
-        block_bytes=placed.kv_cache_tensors[0].size // placed.num_blocks,
+        block_bytes=sum(tensor.size for tensor in placed.kv_cache_tensors[:1]) // placed.num_blocks,
         num_blocks=placed.num_blocks,
         capacity_tokens=vllm.get_kv_cache_capacity(config, placed)[0],
         pages=pages,
     )
+
+
+def _shards(group: Any, dcp_size: int) -> int:
+    """The scheduler's block over the worker's."""
+    scheduled = import_module("vllm.v1.core.kv_cache_utils").resolve_dcp_kv_block_size
+    return int(scheduled(group, dcp_size) // group.block_size)
