@@ -48,10 +48,10 @@ def rank_checks(candidate: Candidate, settings: Settings, level: Level) -> Itera
     for topology in (AWKWARD, *SHALLOW):
         for named in usual(topology, candidate):
             cases = partial(deployed, named)
-            yield Check(candidate, topology.name, level, "ranks", partial(run, cases))
+            yield Check(candidate, "ranks", level, topology.name, partial(run, cases))
     for part in range(10 if settings.thorough else 1):
         drawn = partial(generated, part)
-        yield Check(candidate, "generated", level, f"ranks-{part}", partial(run, drawn))
+        yield Check(candidate, "ranks", level, f"generated-{part}", partial(run, drawn))
 
 
 @lru_cache(maxsize=256)
