@@ -4,29 +4,18 @@ docs/models.md lists the families and what is assumed of each. No code of the mo
 """
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from multikv_contract import BadInput, Cache, StateCache, Topology
-from multikv_contract.limits import (
-    MAX_CACHES,
-    MAX_CONFIG_PAGE_BYTES,
-    MAX_DRAFT_TOKENS,
-    MAX_LAYERS,
-    MAX_TOKENS,
-)
+from multikv_contract import BadInput, Cache, Layout, StateCache, Topology
+from multikv_contract.limits import MAX_CACHES, MAX_CONFIG_PAGE_BYTES, MAX_LAYERS, MAX_TOKENS
+from multikv_models.drafter import Drafter, drafter_caches
 from multikv_models.families import FAMILIES, Family, gemma4
 from multikv_models.families.config import Config
 from multikv_models.families.declared import Declared
-from multikv_models.families.serving import (
-    Engine,
-    Serving,
-    asked_kv_dtype,
-    checkpoint_kv_dtype,
-    model_dtype,
-)
+from multikv_models.families.release import MODELLED
+from multikv_models.families.serving import Engine
+from multikv_models.options import read_serving
 from multikv_reference.sizes import page_bytes
-
-_ENGINES: dict[str, Engine] = {"vllm": "vllm", "vllm.cpp": "vllm.cpp"}
 
 # Under these kinds of rotary scaling, `max_position_embeddings` is the length before scaling.
 _STRETCHING_ROPES = ("linear", "dynamic")
@@ -37,12 +26,17 @@ class Declaration:
     """A topology, and what a plan of it needs to know about the model.
 
     `max_len` is the model's own limit, and `checkpoint_blocks` applies with prefix caching.
+    `layout` and `prefix_caching` are what the engine would take. `unmodelled` says where the
+    engine's own capacity may differ from a plan's.
     """
 
     topology: Topology
     max_len: int
     checkpoint_blocks: int
     assumptions: tuple[str, ...]
+    layout: Layout = "block"
+    prefix_caching: bool = False
+    unmodelled: tuple[str, ...] = ()
 
 
 def declare(
@@ -54,6 +48,9 @@ def declare(
     kv_dtype: str | None = None,
     draft_tokens: int = 0,
     block_tokens: int | None = None,
+    prefix_caching: bool | None = None,
+    vllm_version: str | None = None,
+    gpu: str | None = None,
 ) -> Declaration:
     """The caches that one of `tp` GPUs keeps for the model. Raises `BadInput`.
 
@@ -71,27 +68,58 @@ def declare(
         "kv_dtype": kv_dtype,
         "draft_tokens": draft_tokens,
         "block_tokens": block_tokens,
+        "prefix_caching": prefix_caching,
+        "vllm_version": vllm_version,
+        "gpu": gpu,
     }
+    return declare_served(config, name, options)[0]
+
+
+def declare_served(
+    config: Mapping[str, object],
+    name: str,
+    options: Mapping[str, object],
+    drafter: Drafter | None = None,
+) -> tuple[Declaration, Declared]:
+    """`declare` with all that a launch line can say, and what the family made of it."""
     if not isinstance(config, Mapping):
         raise BadInput("must be a JSON object")
-    outer = Config(config)
-    text = outer.section("text_config") if "text_config" in outer else outer
+    outer, text = Config(config), language_model(config)
     family = _family(text)
     text.number("num_hidden_layers", 1, most=MAX_LAYERS)  # even where a pattern gives the layers
-    serving, dtype_reason = _serving(Config(options), outer, text)
+    serving, dtype_reason = read_serving(Config(options), outer, text)
+    serving = replace(serving, separate_drafter=drafter is not None)
     serving.share(text, "num_attention_heads")
-    declared = Declared(serving)
+    declared = Declared(serving, drafter=drafter_caches(drafter, serving) if drafter else [])
     family(text, declared)
+    states = any(isinstance(cache, StateCache) for cache in declared.caches)
+    _check_format(declared, states)
+    _add_drafter(declared)
     _check_limits(declared.caches)
+    vllm = serving.engine == "vllm"
     topology = Topology(
         name=name,
         caches=tuple(declared.caches),
-        groups=declared.published_groups() if serving.engine == "vllm.cpp" else None,
+        groups=None if vllm else declared.published_groups(),
         borrows=declared.borrows,
     )
-    checkpoint_blocks = declared.checkpoint_blocks if serving.engine == "vllm" else 0
-    assumptions = _assumptions(declared, dtype_reason, checkpoint_blocks)
-    return Declaration(topology, _max_len(text), checkpoint_blocks, tuple(assumptions))
+    checkpoint_blocks = declared.checkpoint_blocks if vllm else 0
+    caching = serving.caches_states if states else serving.prefix_caching is not False
+    declaration = Declaration(
+        topology,
+        _max_len(text),
+        checkpoint_blocks,
+        tuple(_assumptions(declared, dtype_reason, checkpoint_blocks)),
+        declared.layout if vllm else "pools",
+        caching if vllm else bool(serving.prefix_caching),
+        tuple(declared.unmodelled) if vllm else (),
+    )
+    return declaration, declared
+
+
+def language_model(config: Mapping[str, object]) -> Config:
+    outer = Config(config)
+    return outer.section("text_config") if "text_config" in outer else outer
 
 
 def _family(config: Config) -> Family:
@@ -105,24 +133,24 @@ def _family(config: Config) -> Family:
     return family
 
 
-def _serving(options: Config, outer: Config, text: Config) -> tuple[Serving, str]:
-    """The options, checked, and where the KV dtype came from."""
-    engine = options.choice("engine", _ENGINES)
-    asked = asked_kv_dtype(options)
-    quantized = None if asked else checkpoint_kv_dtype(outer) or checkpoint_kv_dtype(text)
-    dtype = "float32" if asked == "float32" else model_dtype(outer, text)
-    wrapped = engine == "vllm" and text is not outer
-    serving = Serving(
-        engine=engine,
-        tp=options.number("tp"),
-        model_dtype=dtype,
-        kv_dtype=asked or quantized or dtype,
-        kv_dtype_asked=asked is not None,
-        draft_tokens=options.number("draft_tokens", least=0, most=MAX_DRAFT_TOKENS),
-        block_tokens=options.number("block_tokens") if "block_tokens" in options else None,
-        prefix="language_model.model.layers" if wrapped else "model.layers",
-    )
-    return serving, "as asked" if asked else "the checkpoint's" if quantized else "the model's"
+def _check_format(declared: Declared, states: bool) -> None:
+    packing = declared.serving.kv_format
+    if packing and packing not in declared.formats:
+        raise BadInput(f"{packing} is not modelled for this model's attention", "kv_dtype")
+    if packing and packing.startswith("turboquant") and not states:
+        cause = "is modelled only beside recurrent states: elsewhere vLLM leaves four layers whole"
+        raise BadInput(f"{packing} {cause}", "kv_dtype")
+
+
+def _add_drafter(declared: Declared) -> None:
+    """Its layers follow the model's, and take the model's block size."""
+    if not declared.caches:
+        return
+    first = max(cache.layer for cache in declared.caches) + 1
+    block = max(cache.block_tokens for cache in declared.caches)
+    declared.caches += [
+        replace(cache, layer=first + cache.layer, block_tokens=block) for cache in declared.drafter
+    ]
 
 
 def _check_limits(caches: list[Cache]) -> None:
@@ -153,19 +181,24 @@ def _max_len(config: Config) -> int:
 def _assumptions(declared: Declared, dtype_reason: str, checkpoint_blocks: int) -> Iterator[str]:
     serving, caches = declared.serving, declared.caches
     if serving.engine == "vllm":
-        yield "caches as vLLM 0.35.0 declares them on an H100"
+        release, gpu = serving.release, serving.gpu.name
+        older = "" if release.minor == MODELLED else f", with the defaults of {release.name}"
+        article = "an" if gpu[0] in "AHLR" else "a"
+        yield f"caches as vLLM 0.{MODELLED}.0 declares them on {article} {gpu}{older}"
     elif declared.groups:
         yield "caches and groups as vllm.cpp publishes them"
     else:
         yield "vllm.cpp is not modelled for this family: vLLM's caches, one group for each shape"
     reason = declared.block_reason or ("as asked" if serving.block_tokens else "the default")
     yield f"blocks of {max(cache.block_tokens for cache in caches):,} tokens: {reason}"
-    yield f"KV dtype {declared.kv_dtype_note or f'{serving.kv_dtype}: {dtype_reason}'}"
+    dtype = f"{serving.kv_format or serving.kv_dtype}: {dtype_reason}"
+    yield f"KV dtype {declared.kv_dtype_note or dtype}"
     if serving.tp > 1:
         yield f"the caches of one of {serving.tp} GPUs"
     if serving.draft_tokens:
         layers = len({cache.layer for cache in caches if cache.draft})
-        yield f"draft layers: {layers or 'none in the config; a separate model is not counted'}"
+        none = "none" if serving.separate_drafter else "none in the config"
+        yield f"draft layers: {layers or none}"
     if declared.borrows:
         yield f"layers that borrow another's cache: {len(declared.borrows)}"
     if any(isinstance(cache, StateCache) for cache in caches):

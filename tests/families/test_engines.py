@@ -51,7 +51,8 @@ def vllm_plan(declaration, layout, memory_bytes, max_len, draft_tokens=0):
     ],
 )
 def test_capacities_of_public_start_up_logs(config, tp, drafts, max_len, gib, block, capacity):
-    declaration = declare(config, "qwen", tp=tp, kv_dtype="fp8", draft_tokens=drafts)
+    logged = {"kv_dtype": "fp8", "prefix_caching": True, "vllm_version": "0.27.1"}
+    declaration = declare(config, "qwen", tp=tp, draft_tokens=drafts, **logged)
     plan = vllm_plan(declaration, "layer", int(gib * 2**30), max_len, drafts)
     assert {group.block_tokens for group in plan.groups} == {block}
     assert plan.capacity_tokens == capacity
@@ -84,7 +85,7 @@ VLLM = {
     ),
     "qwen-35b": (
         geometry.QWEN_35B,
-        {"kv_dtype": "fp8", "block_tokens": 64},
+        {"kv_dtype": "fp8"},
         1,
         [("N.linear_attn", 30, 2112, 2162688), ("N.self_attn.attn", 10, 2112, 2162688)],
     ),

@@ -43,6 +43,8 @@ def test_spellings_change_nothing(changes):
         (FP8_SCHEME, "auto", "float8_e4m3fn"),
         (FP8_SCHEME, "BF16", "bfloat16"),
         ({"quantization_config": {"kv_cache_quant_algo": "FP8"}}, None, "float8_e4m3fn"),
+        ({"quantization_config": {"kv_cache_quant_algo": "NVFP4"}}, None, "uint8"),
+        ({"quantization_config": {"kv_cache_quant_algo": "INT8"}}, None, "bfloat16"),
     ],
 )
 def test_kv_dtype(changes, asked, dtype):
@@ -96,12 +98,12 @@ def test_drafts_without_draft_layers_are_mentioned():
         (LLAMA_8B | {"layer_types": ["ful_attention"]}, {}, "layer_types[0]", "'full_attention'?"),
         (LLAMA_8B | {"per_layer_config": {"0": {}}}, {}, "per_layer_config", "not understood"),
         (LLAMA_8B | {"model_type": "qwen3"}, {}, "head_dim", "is missing"),
-        (
-            LLAMA_8B | {"quantization_config": {"kv_cache_quant_algo": "NVFP4"}},
-            {},
-            "quantization_config.kv_cache_quant_algo",
-            "choose a KV dtype",
-        ),
+        (LLAMA_8B, {"kv_dtype": "mxfp4_mla"}, "kv_dtype", "mxfp4_mla is not modelled"),
+        (LLAMA_8B, {"kv_dtype": "fp8_ds_mla"}, "kv_dtype", "not modelled for this model"),
+        (LLAMA_8B, {"kv_dtype": "turboquant_k8v4"}, "kv_dtype", "only beside recurrent states"),
+        (geometry.DEEPSEEK_V3, {"kv_dtype": "nvfp4"}, "kv_dtype", "not modelled for this model"),
+        (LLAMA_8B, {"gpu": "MI300X"}, "gpu", "name the nearest of"),
+        (LLAMA_8B, {"vllm_version": "latest"}, "vllm_version", "such as 0.27.1"),
         (LLAMA_8B, {"tp": 3}, "num_attention_heads", "among 3 GPUs"),
         (LLAMA_8B, {"tp": 0}, "tp", "at least 1"),
         (LLAMA_8B, {"kv_dtype": "int4"}, "kv_dtype", "'int4' is not understood"),

@@ -4,9 +4,20 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
-from multikv_contract import Cache, Dtype, Keep, KvCache, LatentCache, StateCache, StateTensor
+from multikv_contract import (
+    Cache,
+    Dtype,
+    Keep,
+    KvCache,
+    LatentCache,
+    Layout,
+    PagedCache,
+    StateCache,
+    StateTensor,
+)
 from multikv_contract.limits import MAX_LAYERS
 from multikv_models.families.config import Config
+from multikv_models.families.kv_formats import HEAD_BYTES
 from multikv_models.families.serving import Serving
 
 T = TypeVar("T")
@@ -32,7 +43,12 @@ class Row:
 
 @dataclass
 class Declared:
-    """What a family fills in. A cache's role is the part of its name after the layer's."""
+    """What a family fills in. A cache's role is the part of its name after the layer's.
+
+    `drafter` has the caches of a separate draft model. `layout` is the one that vLLM picks, and
+    `unmodelled` says where vLLM's capacity may differ. A step has at least `least_batch_tokens`
+    unless the user says otherwise. `formats` are the packed KV dtypes that some cache took.
+    """
 
     serving: Serving
     caches: list[Cache] = field(default_factory=list)
@@ -42,6 +58,11 @@ class Declared:
     block_reason: str | None = None
     kv_dtype_note: str | None = None
     groups: dict[int, list[str]] = field(default_factory=dict)
+    drafter: list[PagedCache] = field(default_factory=list)
+    layout: Layout = "layer"
+    unmodelled: list[str] = field(default_factory=list)
+    least_batch_tokens: int = 0
+    formats: set[str] = field(default_factory=set)
 
     def layers(self, kinds: Sequence[T]) -> list[tuple[Layer, T]]:
         """The model's layers, each with its kind."""
@@ -52,7 +73,7 @@ class Declared:
         self, config: Config, key: str, kind: T, *, default: int = 0, prefix: str = "model.layers"
     ) -> list[tuple[Layer, T]]:
         """The draft layers that a field counts, named on from the model's last layer."""
-        if not self.serving.draft_tokens:
+        if not self.serving.own_drafter:
             return []
         count = config.number(key, default, least=0, most=MAX_LAYERS)
         numbers = range(config.layers, config.layers + count)
@@ -62,7 +83,7 @@ class Declared:
         self, kinds: Sequence[T], after: int, prefix: str = "mtp.layers"
     ) -> list[tuple[Layer, T]]:
         """Draft layers that are named from 0, in a module of their own."""
-        if not self.serving.draft_tokens:
+        if not self.serving.own_drafter:
             return []
         return [
             (Layer(after + place, f"{prefix}.{place}", draft=True), kind)
@@ -83,6 +104,10 @@ class Declared:
         span: int | None = None,
         group: int | None = None,
     ) -> None:
+        packed_bytes, packing = None, self.serving.kv_format
+        if dtype is None and packing in HEAD_BYTES:
+            dtype, packed_bytes = "uint8", HEAD_BYTES[packing](key_dim, value_dim or key_dim)
+            self.formats.add(packing)
         cache = KvCache(
             name=f"{layer.path}.{role}",
             layer=layer.number,
@@ -92,6 +117,7 @@ class Declared:
             value_dim=value_dim,
             block_tokens=block_tokens,
             dtype=dtype or self.serving.kv_dtype,
+            row_bytes=packed_bytes,
             keep=keep,
             span=span,
         )

@@ -1,14 +1,14 @@
 """Latent attention in every layer: DeepSeek-V3 and Kimi-K2; with indexers, V3.2 and GLM-5."""
 
 from multikv_models.families.config import Config
-from multikv_models.families.declared import Declared, Row
+from multikv_models.families.declared import Declared
 from multikv_models.families.latents import (
     INDEXER,
     borrow_indexer,
     indexer_owners,
     indexer_row,
     latent_row,
-    scaled_fp8_bytes,
+    sparse_row,
 )
 
 
@@ -23,11 +23,7 @@ def declare(config: Config, declared: Declared) -> None:
 def declare_indexed(config: Config, declared: Declared) -> None:
     serving = declared.serving
     block = serving.block(multiple_of=64)
-    row = latent_row(config, serving)
-    if serving.fp8:
-        rotary_bytes = 2 * config.count("qk_rope_head_dim")
-        row = Row(row.dim, "uint8", scaled_fp8_bytes(config.number("kv_lora_rank")) + rotary_bytes)
-        declared.assumptions.append("a latent row as on an H100: scaled fp8, then bfloat16 rotary")
+    row = sparse_row(config, declared)
     drafts = declared.draft_layers(config, "num_nextn_predict_layers", True)
     owner = None
     for layer, owns in declared.layers(indexer_owners(config)) + drafts:

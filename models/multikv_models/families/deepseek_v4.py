@@ -29,6 +29,7 @@ def declare(config: Config, declared: Declared) -> None:
     serving = declared.serving
     block = serving.block(_BLOCK_TOKENS, multiple_of=_BLOCK_TOKENS)
     row, align = _row(config, declared)
+    declared.layout = "block"
     rates = config.section("compress_rates")
     sparse = rates.number("compressed_sparse_attention", 4, most=block)
     heavy = rates.number("heavily_compressed_attention", 128, most=block)
@@ -79,6 +80,7 @@ def _row(config: Config, declared: Declared) -> tuple[Row, int]:
     if dim != _PACKED_DIM:
         cause = f"must be {_PACKED_DIM} for the packed fp8 row; choose a wider KV dtype"
         raise config.error("head_dim", cause)
+    declared.formats.add("fp8_ds_mla")
     declared.kv_dtype_note = f"fp8, packed with its scales into rows of {_PACKED_ROW_BYTES} bytes"
     return Row(dim, "uint8", _PACKED_ROW_BYTES), _PACKED_PAGE_ALIGN
 

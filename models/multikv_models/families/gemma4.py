@@ -4,10 +4,15 @@ from multikv_models.families.attention import WINDOWED, attend
 from multikv_models.families.config import Config
 from multikv_models.families.declared import Declared, Layer
 
+# A step must hold a whole video, whose tokens see each other: 32 frames of 78 tokens.
+_VIDEO_TOKENS = 32 * 78
+
 
 def declare(config: Config, declared: Declared) -> None:
     if config.text("use_bidirectional_attention", "vision") != "vision":
         raise config.error("use_bidirectional_attention", "makes an encoder, which keeps no cache")
+    if "use_bidirectional_attention" in config and config.path:
+        declared.least_batch_tokens = _VIDEO_TOKENS
     # The model makes its last layer global, whatever the list says.
     kinds = [*config.layer_choices("layer_types", WINDOWED)[:-1], False]
     owned = len(kinds) - config.count("num_kv_shared_layers", 0)

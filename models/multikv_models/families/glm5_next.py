@@ -10,9 +10,9 @@ from multikv_models.families.latents import (
     indexer_owners,
     indexer_row,
     latent_row,
+    sparse_row,
 )
 from multikv_models.families.states import (
-    LATENT_BLOCK_STEP,
     fit_states,
     kimi_delta,
     recurrent_layers,
@@ -37,8 +37,8 @@ def _vllm(config: Config, declared: Declared, layers: list[tuple[Layer, bool]]) 
     """
     serving = declared.serving
     pool = config.number("index_kpool", least=2)
-    block = lcm(max(serving.block(multiple_of=64), LATENT_BLOCK_STEP), pool * _INDEXER_PAGE_ROWS)
-    ring = pool
+    block = lcm(serving.block(multiple_of=64), pool * _INDEXER_PAGE_ROWS)
+    latent, ring = sparse_row(config, declared), pool
     while ring < pool + serving.draft_tokens:
         ring *= 2
     for layer, recurrent in layers:
@@ -56,9 +56,9 @@ def _vllm(config: Config, declared: Declared, layers: list[tuple[Layer, bool]]) 
             dtype="float32" if serving.exact else "bfloat16",
             keep="ring",
         )
-        declared.latent(layer, "self_attn.attn", latent_row(config, serving), block_tokens=block)
-    declared.checkpoint_blocks = 1
-    fit_states(declared, block)
+        declared.latent(layer, "self_attn.attn", latent, block_tokens=block)
+    declared.layout = "block"
+    fit_states(declared, block, "glm_delta")
 
 
 def _vllm_cpp(config: Config, declared: Declared, layers: list[tuple[Layer, bool]]) -> None:

@@ -1,13 +1,9 @@
 """Kimi-Linear and Kimi-K3: delta states, with latent attention in every few layers."""
 
-from math import lcm
-
 from multikv_models.families.config import Config
 from multikv_models.families.declared import Declared
 from multikv_models.families.latents import latent_row
 from multikv_models.families.states import (
-    CHECKPOINT_STEP,
-    LATENT_BLOCK_STEP,
     fit_states,
     kimi_delta,
     recurrent_layers,
@@ -25,8 +21,8 @@ def declare(config: Config, declared: Declared) -> None:
             declared.state(layer, "self_attn", kimi_delta(config, serving), block_tokens=block)
         else:
             declared.latent(layer, "self_attn", latent_row(config, serving), block_tokens=block)
-    declared.checkpoint_blocks = 1
-    fit_states(declared, lcm(max(block, LATENT_BLOCK_STEP), CHECKPOINT_STEP))
+    bounded = "gate_lower_bound" in config.section("linear_attn_config")
+    fit_states(declared, block, "bounded_kimi_delta" if bounded else "kimi_delta")
 
 
 def _recurrent_layers(config: Config) -> list[bool]:

@@ -38,8 +38,11 @@ def declare(config: Config, declared: Declared) -> None:
         elif kind == "attention":
             heads = kv_heads(config, serving)
             attend(declared, layer, heads, head_dim(config), window=window, role="mixer.attn")
-    declared.checkpoint_blocks = 1
-    fit_states(declared, serving.block())
+    if serving.caches_states and not serving.release.has("prefix caching with states"):
+        declared.unmodelled.append(
+            "this release keeps a state in every block (mamba cache mode all)"
+        )
+    fit_states(declared, serving.block(), "mamba2")
 
 
 def _kinds(config: Config, *keys: str) -> list[_Kind]:
@@ -58,5 +61,5 @@ def _mamba2(config: Config, serving: Serving) -> list[StateTensor]:
         dtype = "float32"
     return [
         history(serving, heads * dim + 2 * groups * size, kernel - 1),
-        StateTensor(shape=(heads, dim, size), dtype=dtype),
+        StateTensor(shape=(heads, dim, size), dtype=serving.state_dtype or dtype),
     ]

@@ -1,24 +1,21 @@
 """Qwen3-Next, Qwen3.5 and Qwen3.6: gated delta states, with attention in every few layers."""
 
-from math import lcm
-
 from multikv_contract.limits import MAX_LAYERS
 from multikv_models.families.config import Config
 from multikv_models.families.declared import Declared
 from multikv_models.families.states import (
-    CHECKPOINT_STEP,
     fit_states,
     gated_delta,
     gated_delta_dtype,
     recurrent_layers,
 )
 
-_LOGGED_BLOCK_STEP = 16
+_VLLM_CPP_BLOCK_TOKENS = 16
 
 
 def declare(config: Config, declared: Declared) -> None:
     serving = declared.serving
-    block = serving.block(_LOGGED_BLOCK_STEP)
+    block = serving.block(_VLLM_CPP_BLOCK_TOKENS if serving.engine == "vllm.cpp" else None)
     kinds = recurrent_layers(config)
     key = config.first("mtp_num_hidden_layers", "num_nextn_predict_layers")
     drafts = [False] * config.number(key, 1, least=0, most=MAX_LAYERS)
@@ -29,12 +26,4 @@ def declare(config: Config, declared: Declared) -> None:
         else:
             heads, dim = serving.kv_share(config, "num_key_value_heads"), config.number("head_dim")
             declared.kv(layer, "self_attn.attn", heads, dim, block_tokens=block)
-    if serving.block_tokens:
-        declared.checkpoint_blocks = 1
-        block = lcm(block, CHECKPOINT_STEP)
-    elif serving.engine == "vllm":
-        declared.assumptions.append(
-            f"blocks in steps of {block} and no checkpoint block, as in public start-up logs; "
-            f"vLLM 0.35.0 itself steps by {CHECKPOINT_STEP} and keeps one"
-        )
-    fit_states(declared, block)
+    fit_states(declared, block, "gated_delta")

@@ -1,14 +1,11 @@
 """Qwen3.8-Flash-Next: gated delta states, indexed attention, and a per-layer embedding (PLE)."""
 
-from math import lcm
-
 from multikv_contract import StateTensor
 from multikv_models.families.config import Config
 from multikv_models.families.declared import Declared, Layer, Row
 from multikv_models.families.latents import INDEXER
 from multikv_models.families.serving import Serving
 from multikv_models.families.states import (
-    CHECKPOINT_STEP,
     fit_states,
     gated_delta,
     gated_delta_dtype,
@@ -36,7 +33,7 @@ def declare(config: Config, declared: Declared) -> None:
 def _vllm(config: Config, declared: Declared, layers: list[tuple[Layer, bool]]) -> None:
     """An indexer keeps pooled rows, and a ring of the raw rows that are not pooled yet."""
     serving = declared.serving
-    block = lcm(serving.block(), CHECKPOINT_STEP)
+    block = serving.block()
     ple_layers, ple_names = config.numbers("ple_layer_ids"), set()
     for layer, recurrent in layers:
         if layer.number + 1 in ple_layers:
@@ -62,10 +59,9 @@ def _vllm(config: Config, declared: Declared, layers: list[tuple[Layer, bool]]) 
         pooled = "self_attn.indexer.compressed_key_cache"
         declared.latent(layer, pooled, row, block_tokens=block, tokens_per_row=ratio)
         _attention(config, declared, layer, block)
-    declared.checkpoint_blocks = 1
-    declared.assumptions.append("layout block: vLLM runs this model under no other")
+    declared.layout = "block"
     # vLLM pads a PLE state too, but never groups it with another kind. Its own page does that here.
-    fit_states(declared, block, unpadded=ple_names)
+    fit_states(declared, block, "gated_delta", unpadded=ple_names)
 
 
 def _vllm_cpp(config: Config, declared: Declared, layers: list[tuple[Layer, bool]]) -> None:

@@ -1,16 +1,18 @@
 """How a model is served: the engine, the GPUs, the dtypes and the draft tokens."""
 
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, field
+from typing import Literal, TypedDict
 
 from multikv_contract import BadInput, Dtype
 from multikv_contract.errors import suggestion
 from multikv_contract.fields import dtype_name
 from multikv_models.families.config import Config
+from multikv_models.families.gpus import H100, Gpu
+from multikv_models.families.kv_formats import HEAD_BYTES, LATENT_BYTES, UNMODELLED
+from multikv_models.families.release import Release
+from multikv_reference.sizes import round_up
 
 Engine = Literal["vllm", "vllm.cpp"]
-
-VLLM_BLOCK_TOKENS = 64
 
 _MODEL_DTYPES: tuple[Dtype, ...] = ("bfloat16", "float16", "float32")
 _FP8_DTYPES: tuple[Dtype, ...] = ("float8_e4m3fn", "float8_e5m2")
@@ -20,17 +22,39 @@ _FP8_DTYPES: tuple[Dtype, ...] = ("float8_e4m3fn", "float8_e5m2")
 class Serving:
     """What a declaration depends on besides the language model's config.
 
-    `prefix` is what the engine puts before a layer's number to name it.
+    `prefix` is what the engine puts before a layer's number to name it. `kv_format` is
+    vLLM's name for a KV dtype that packs its rows. `history_dtype` and `state_dtype` are those
+    asked for a convolution's history and a recurrent matrix.
     """
 
     engine: Engine
     tp: int
     model_dtype: Dtype
     kv_dtype: Dtype
+    kv_format: str | None = None
     kv_dtype_asked: bool
     draft_tokens: int
     block_tokens: int | None
     prefix: str
+    release: Release = field(default_factory=Release)
+    gpu: Gpu = H100
+    dcp: int = 1
+    prefix_caching: bool | None = None
+    separate_drafter: bool = False
+    history_dtype: Dtype | None = None
+    state_dtype: Dtype | None = None
+
+    @property
+    def own_drafter(self) -> bool:
+        """Whether the model's own draft layers run."""
+        return self.draft_tokens > 0 and not self.separate_drafter
+
+    @property
+    def caches_states(self) -> bool:
+        """Whether prefix caching is on, if the model has recurrent states."""
+        if self.prefix_caching is None:
+            return self.release.has("prefix caching with states")
+        return self.prefix_caching
 
     @property
     def fp8(self) -> bool:
@@ -41,11 +65,12 @@ class Serving:
         """Whether nothing is quantized, not even what the engine always quantizes."""
         return self.kv_dtype == "float32"
 
-    def block(self, default: int = VLLM_BLOCK_TOKENS, *, multiple_of: int = 16) -> int:
+    def block(self, default: int | None = None, *, multiple_of: int = 16) -> int:
         """The block size that was asked for, if the family's kernels take it."""
         if self.block_tokens and self.block_tokens % multiple_of:
             raise BadInput(f"must be a multiple of {multiple_of} for this model", "block_tokens")
-        return self.block_tokens or default
+        usual = 64 if self.release.has("blocks of 64") else 16
+        return self.block_tokens or default or round_up(usual, multiple_of)
 
     def share(self, config: Config, key: str) -> int:
         """One GPU's share of the heads that a field counts."""
@@ -67,9 +92,16 @@ class Serving:
 
 
 def read_dtype(
-    config: Config, key: str, default: Dtype, known: tuple[Dtype, ...] = _MODEL_DTYPES
+    config: Config,
+    key: str,
+    default: Dtype,
+    known: tuple[Dtype, ...] = _MODEL_DTYPES,
+    others: tuple[str, ...] = (),
 ) -> Dtype:
-    """A dtype however it is spelt. `auto` is the default, as an absent field is."""
+    """A dtype however it is spelt. `auto` is the default, as an absent field is.
+
+    `others` are further names for an error to offer.
+    """
     word = config.text(key, "auto")
     name = dtype_name(word)
     if name == "auto":
@@ -77,7 +109,8 @@ def read_dtype(
     for dtype in known:
         if dtype == name:
             return dtype
-    hint = suggestion(str(name), known) or f"; it can be auto, {', '.join(known)}"
+    names = (*known, *others)
+    hint = suggestion(str(name), names) or f"; it can be auto, {', '.join(names)}"
     raise config.error(key, f"{word[:60]!r} is not understood{hint}")
 
 
@@ -88,25 +121,19 @@ def model_dtype(outer: Config, text: Config) -> Dtype:
     return "bfloat16" if dtype == "float32" else dtype
 
 
-def asked_kv_dtype(options: Config) -> Dtype | None:
-    if dtype_name(options.text("kv_dtype", "auto")) == "auto":
-        return None
-    return read_dtype(options, "kv_dtype", "bfloat16", _MODEL_DTYPES + _FP8_DTYPES)
+class KvDtypeFields(TypedDict):
+    kv_dtype: Dtype
+    kv_format: str | None
 
 
-def checkpoint_kv_dtype(config: Config) -> Dtype | None:
-    """The KV dtype that a quantized checkpoint asks for, if it asks."""
-    quantization = config.section("quantization_config")
-    if "quantization" in quantization:
-        quantization = quantization.section("quantization")
-    key = quantization.first("kv_cache_scheme", "kv_cache_quant_algo")
-    if key not in quantization:
-        return None
-    if isinstance(quantization.fields[key], str):
-        fp8 = quantization.text(key).lower() == "fp8"
-    else:
-        scheme = quantization.section(key)
-        fp8 = (scheme.number("num_bits"), scheme.text("type")) == (8, "float")
-    if not fp8:
-        raise quantization.error(key, "is understood only when it is fp8; choose a KV dtype")
-    return "float8_e4m3fn"
+def kv_dtype_fields(config: Config, key: str, default: Dtype) -> KvDtypeFields:
+    """What a KV dtype's name means, as fields of `Serving`."""
+    word = config.text(key, "auto").strip().lower()
+    if word in UNMODELLED:
+        raise config.error(key, f"{word} is not modelled")
+    if word in HEAD_BYTES or word in LATENT_BYTES:
+        return {"kv_dtype": "float8_e4m3fn", "kv_format": word}
+    dtype = read_dtype(
+        config, key, default, _MODEL_DTYPES + _FP8_DTYPES, (*HEAD_BYTES, *LATENT_BYTES)
+    )
+    return {"kv_dtype": dtype, "kv_format": None}

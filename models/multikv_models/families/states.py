@@ -1,9 +1,11 @@
 """Recurrent states: their tensors, and the block size at which they fit attention pages."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import replace
+from math import lcm
+from typing import Literal, NamedTuple
 
-from multikv_contract import BadInput, Cache, Dtype, StateCache, StateTensor
+from multikv_contract import BadInput, Cache, Dtype, KvCache, LatentCache, StateCache, StateTensor
 from multikv_models.families.config import Config
 from multikv_models.families.declared import Declared
 from multikv_models.families.serving import Serving, read_dtype
@@ -16,9 +18,29 @@ RECURRENT = {
     "deepseek_sparse_attention": False,
 }
 
-# In tokens: where the delta kernels can save a checkpoint, and what the latent kernels need.
-CHECKPOINT_STEP = 64
-LATENT_BLOCK_STEP = 128
+_LATENT_BLOCK_STEP = 128
+
+Kernel = Literal[
+    "gated_delta", "kimi_delta", "bounded_kimi_delta", "glm_delta", "mamba2", "short_conv"
+]
+
+
+class _Checkpoints(NamedTuple):
+    """A prefill kernel saves a state at multiples of `step` tokens, from these minor releases."""
+
+    step: int
+    from_hopper: int
+    on_any_gpu: int
+
+
+_CHECKPOINTS: dict[Kernel, _Checkpoints] = {
+    "gated_delta": _Checkpoints(64, 33, 35),
+    "kimi_delta": _Checkpoints(64, 35, 35),
+    "bounded_kimi_delta": _Checkpoints(64, 29, 35),
+    "glm_delta": _Checkpoints(64, 32, 35),
+    "mamba2": _Checkpoints(1, 32, 32),
+    "short_conv": _Checkpoints(1, 35, 35),
+}
 
 
 def recurrent_layers(config: Config) -> list[bool]:
@@ -31,7 +53,8 @@ def recurrent_layers(config: Config) -> list[bool]:
 
 def history(serving: Serving, channels: int, tokens: int) -> StateTensor:
     """What a convolution remembers. It keeps the drafts too, until they are judged."""
-    return StateTensor(shape=(channels, tokens + serving.draft_tokens), dtype=serving.model_dtype)
+    dtype = serving.history_dtype or serving.model_dtype
+    return StateTensor(shape=(channels, tokens + serving.draft_tokens), dtype=dtype)
 
 
 def gated_delta(config: Config, serving: Serving, dtype: Dtype) -> list[StateTensor]:
@@ -49,8 +72,8 @@ def gated_delta(config: Config, serving: Serving, dtype: Dtype) -> list[StateTen
 
 def gated_delta_dtype(config: Config, serving: Serving) -> Dtype:
     """vLLM keeps the matrices in the model's dtype unless the config names another."""
-    dtype = read_dtype(config, "mamba_ssm_dtype", serving.model_dtype)
-    return "float32" if serving.exact else dtype
+    dtype = read_dtype(config, "mamba_ssm_dtype", serving.history_dtype or serving.model_dtype)
+    return "float32" if serving.exact else serving.state_dtype or dtype
 
 
 def kimi_delta(config: Config, serving: Serving) -> list[StateTensor]:
@@ -62,25 +85,33 @@ def kimi_delta(config: Config, serving: Serving) -> list[StateTensor]:
     heads, dim = serving.share(config, keys[0]), config.number(keys[1])
     return [
         history(serving, 3 * heads * dim, config.number(keys[2], least=2) - 1),
-        StateTensor(shape=(heads, dim, dim), dtype="float32"),
+        StateTensor(shape=(heads, dim, dim), dtype=serving.state_dtype or "float32"),
     ]
 
 
-def fit_states(declared: Declared, step: int, *, unpadded: Collection[str] = ()) -> None:
+def fit_states(
+    declared: Declared, step: int, kernel: Kernel | None = None, *, unpadded: Collection[str] = ()
+) -> None:
     """vLLM's step for hybrids: the block grows until an attention page holds the largest state.
 
-    It grows in multiples of `step` tokens, and every state is padded to that page. Rings keep
-    their size.
+    It grows in multiples of `step` tokens and of what the kernels need, and every state is padded
+    to that page. Rings keep their size. A `kernel` that saves checkpoints takes a block for them.
     """
+    serving = declared.serving
     states = [content_bytes(cache) for cache in declared.caches if isinstance(cache, StateCache)]
-    token_bytes = [
-        content_bytes(replace(cache, block_tokens=1))
-        for cache in declared.caches
-        if not isinstance(cache, StateCache) and cache.keep != "ring" and cache.tokens_per_row == 1
-    ]
-    if declared.serving.engine != "vllm" or not states or not token_bytes:
+    token = _token_bytes(declared.caches)
+    if serving.engine != "vllm" or not states or not token:
         return
-    state, token = max(states), max(token_bytes)
+    latent = any(isinstance(c, LatentCache) and c.tokens_per_row == 1 for c in declared.caches)
+    if latent and serving.release.has("latent blocks in steps of 128"):
+        step = max(step, _LATENT_BLOCK_STEP)
+    if kernel and _saves_checkpoints(_CHECKPOINTS[kernel], serving):
+        declared.checkpoint_blocks = 1
+        step = lcm(step, _CHECKPOINTS[kernel].step if serving.caches_states else 1)
+    drafted = _token_bytes([cache for cache in declared.drafter if isinstance(cache, KvCache)])
+    if drafted > token and not latent and serving.release.has("blocks fitted to the drafter"):
+        token = lcm(token, drafted)
+    state = max(states)
     page = round_up(state, step * token)
     block = page // token
 
@@ -100,3 +131,18 @@ def fit_states(declared: Declared, step: int, *, unpadded: Collection[str] = ())
         f"the least multiple of {step} whose attention page ({page:,} bytes) "
         f"holds a state ({state:,} bytes)"
     )
+
+
+def _token_bytes(caches: Iterable[Cache]) -> int:
+    """The widest row of any cache that keeps one for each token."""
+    rows = (
+        content_bytes(replace(cache, block_tokens=1))
+        for cache in caches
+        if not isinstance(cache, StateCache) and cache.keep != "ring" and cache.tokens_per_row == 1
+    )
+    return max(rows, default=0)
+
+
+def _saves_checkpoints(checkpoints: _Checkpoints, serving: Serving) -> bool:
+    since = checkpoints.from_hopper if serving.gpu.generation >= 9 else checkpoints.on_any_gpu
+    return serving.release.minor >= since
