@@ -1,4 +1,4 @@
-"""Pipeline stages and decode context parallelism: the rules, and faults that the suite must catch."""
+"""Pipeline stages and decode context parallelism: the rules, and faults to catch."""
 
 import json
 from dataclasses import replace
@@ -11,6 +11,7 @@ from multikv_conformance.backends.candidate import REFERENCE, Candidate, Complet
 from multikv_conformance.cases.ranks import stages_of
 from multikv_conformance.cases.topologies import AWKWARD
 from multikv_conformance.declared import part_of
+from multikv_conformance.golden.check import golden_trial
 from multikv_conformance.judges.invariants import check_plan, check_stages
 from multikv_conformance.runner.named import Named
 from multikv_conformance.suite.ranks import rank_case, rank_checks
@@ -27,7 +28,7 @@ from multikv_contract import (
     UnknownCache,
     Unsupported,
 )
-from multikv_contract.formats import from_json, json_schema, to_json
+from multikv_contract.formats import from_json, json_schema, read_cases, to_json
 from multikv_optimized import OptimizedBackend
 from multikv_reference import ReferenceBackend
 from multikv_reference.index import ScanningIndex
@@ -190,13 +191,12 @@ def counts_slots_over_all_stages(topology, plan):
 def test_a_planted_fault_is_caught_and_its_case_replays(multikv, save, level, fault, words):
     faulty = type("Faulty", (), {"parallelism": BOTH, level: staticmethod(fault)})()
     with pytest.raises(Mismatch, match=words) as raised:
-        for check in rank_checks(candidate_of(faulty), Settings(()), level):
-            check.run()
+        [check.run() for check in rank_checks(candidate_of(faulty), Settings(()), level)]
     path = save("failure.json", to_json(raised.value.case))
     assert multikv("golden", "check", path, "--backend", "reference").exit_code == 0
+    (saved,) = read_cases(path).values()
     with pytest.raises(Mismatch, match=words):
-        trial = Named(AWKWARD).trial(candidate_of(faulty))
-        replace(trial, case=from_json(Case, json.loads(path.read_text()))).run(level)
+        golden_trial(saved, candidate_of(faulty)).run(level)
 
 
 @pytest.mark.parametrize("fault", [drops_empty_groups, keeps_its_own_blocks])
@@ -236,6 +236,19 @@ def test_only_what_is_declared_is_checked():
     assert list(rank_checks(candidate_of(Old()), Settings(()), "plan")) == []
     first, *_ = rank_checks(candidate_of(OnlyShards()), Settings(()), "plan")
     assert first.run().seen["cases"] == 1
+
+
+@pytest.mark.parametrize("layers", [(1, 2), (0, 3)])
+def test_a_golden_file_of_a_rank(multikv, save, topology, layers):
+    options = replace(OPTIONS, pipeline=Pipeline(layers=layers), dcp_size=2)
+    path = save("rank.json", to_json(Case(topology=topology, options=options)))
+    assert multikv("golden", "update", path).exit_code == 0
+    (case,) = read_cases(path).values()
+    assert [group["shards"] for group in case.expect["plan"]["groups"]] == [2, 1]
+    assert case.expect["index"]["num_groups"] == layers[0]
+    assert multikv("golden", "check", path, "--backend", "optimized").exit_code == 0
+    with pytest.raises(BadInput, match="waste_at_most: is a figure of a whole model"):
+        replace(case, expect={"waste_at_most": 2.0})
 
 
 def test_cases_survive_json_and_its_schema():

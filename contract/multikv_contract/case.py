@@ -142,6 +142,8 @@ class Case(Record):
             raise BadInput("stands in place of the other keys, not beside them", "expect.error")
         if not 1 <= self.expect.get("waste_at_most", 1) < float("inf"):
             raise BadInput("must be a finite number, at least 1", "expect.waste_at_most")
+        if "waste_at_most" in self.expect and self.options.pipeline:
+            raise BadInput("is a figure of a whole model, not of a stage", "expect.waste_at_most")
         for level, items in self.expect.items():
             if isinstance(items, list) and (not items or len(items) != len(self.events)):
                 cause = f"has {len(items)} items for {len(self.events)} events"

@@ -39,5 +39,4 @@ def test_a_fault_in_its_planner_fails(real_vllm, vllm_candidate, monkeypatch, na
     planning = real_vllm.get_kv_cache_configs.__globals__
     monkeypatch.setitem(planning, name, spoil(planning.get(name, min)))
     with pytest.raises(Mismatch, match=words):
-        for check in rank_checks(vllm_candidate, Settings(()), "plan"):
-            check.run()
+        [check.run() for check in rank_checks(vllm_candidate, Settings(()), "plan")]
