@@ -9,6 +9,8 @@ from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModel
 
 from multikv_contract.formats import read_topology
+from multikv_models.checkpoints import CHECKPOINTS
+from multikv_models.checkpoints.oracle import load_oracle
 from multikv_models.miniatures import MINIATURES
 
 
@@ -33,6 +35,27 @@ def test_the_files_alone_give_the_logits(tmp_path, name):
     assert read_topology(tmp_path / "topology.json") == MINIATURES[name].topology
 
 
+@pytest.mark.parametrize("name", CHECKPOINTS)
+def test_transformers_loads_a_checkpoint_by_its_published_names(tmp_path, name):
+    assert in_process("export", name, tmp_path)[0] == 0
+    vectors = load_file(tmp_path / "vectors.safetensors")
+    weights = load_file(tmp_path / "model.safetensors")
+    model, loading = AutoModel.from_pretrained(
+        tmp_path, experts_implementation="eager", output_loading_info=True
+    )
+    assert not loading["missing_keys"]
+    head = weights["head.weight" if name.startswith("deepseek") else "lm_head.weight"]
+    with torch.no_grad():
+        hidden = model(input_ids=vectors["input_ids"], use_cache=False)[0]
+    assert (hidden @ head.T - vectors["logits"]).abs().max() <= 2e-5
+    assert read_topology(tmp_path / "topology.json") == CHECKPOINTS[name].topology
+    for tokens in vectors["input_ids"].tolist():
+        margins = load_oracle(CHECKPOINTS[name]).with_margins(tokens)[1]
+        assert margins.min() > 1e-5, "rounding could flip a top-k"
+        assert margins[:16].isinf().all()
+        assert margins[20:].isfinite().all() == name.startswith(("glm-", "qwen-", "deepseek-"))
+
+
 def test_a_second_export_gives_the_same_bytes(tmp_path):
     def export():
         assert in_process("export", "glm-ring", tmp_path)[0] == 0
@@ -41,8 +64,9 @@ def test_a_second_export_gives_the_same_bytes(tmp_path):
     assert export() == export()
 
 
-def test_another_models_folder_is_left_alone(tmp_path):
+@pytest.mark.parametrize("name", ["glm-miniature", "lfm2-checkpoint"])
+def test_another_models_folder_is_left_alone(tmp_path, name):
     (tmp_path / "model.safetensors").write_text("precious")
-    status, output = in_process("export", "glm-miniature", tmp_path)
+    status, output = in_process("export", name, tmp_path)
     assert (status, "model.safetensors: exists" in output) == (2, True)
     assert [path.read_text() for path in tmp_path.iterdir()] == ["precious"]
