@@ -1,0 +1,1 @@
+"""Real llama.cpp as a backend."""
