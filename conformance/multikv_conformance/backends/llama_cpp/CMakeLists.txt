@@ -52,10 +52,10 @@ if(TOGETHER)
 endif()
 
 # Only these files take longer to run than to optimize.
-foreach(source ggml-cpu.c vec.cpp)
-  set_source_files_properties("${LLAMA_CPP}/ggml/src/ggml-cpu/${source}" TARGET_DIRECTORY ggml-cpu
-    PROPERTIES COMPILE_OPTIONS -O1)
-endforeach()
+set(cpu "${LLAMA_CPP}/ggml/src/ggml-cpu")
+set_source_files_properties("${cpu}/ggml-cpu.c" "${cpu}/ops.cpp" "${cpu}/binary-ops.cpp"
+  TARGET_DIRECTORY ggml-cpu PROPERTIES COMPILE_OPTIONS -O1)
+set_source_files_properties("${cpu}/vec.cpp" TARGET_DIRECTORY ggml-cpu PROPERTIES COMPILE_OPTIONS -O3)
 
 # A target of its own, which shows in a second whether the shim fits llama.h.
 add_library(fit OBJECT shim.cpp)
