@@ -225,6 +225,20 @@ def test_the_invariants_of_one_rank(topology, invariant, options, fault):
         check_plan(topology, options, fault(topology, options))
 
 
+def test_one_shard_may_be_stated_or_left_out(topology):
+    class Terse:
+        parallelism = BOTH
+
+        def plan(self, topology, options):
+            plan = REFERENCE.plan(topology, options)
+            other = {None: 1, 1: None}
+            groups = (replace(g, shards=other.get(g.shards, g.shards)) for g in plan.groups)
+            return replace(plan, groups=tuple(groups))
+
+    for size in (1, 2):
+        Named(topology, options={"dcp_size": size}).trial(candidate_of(Terse())).run("plan")
+
+
 def test_only_what_is_declared_is_checked():
     class Old(ReferenceBackend):
         def plan(self, topology, options):

@@ -41,8 +41,11 @@ def compare_plan(case: Case, expect: Expect, answer: Plan | PlanRefused) -> None
             raise mismatch("plan", "refusal", field, expect.get("error", "a plan"), detail, rule)
         return
     expected, given = dict(expect.get("plan", {})), to_json(answer)
-    given["groups"] = [{"shards": 1} | group for group in given["groups"]]
     for path, wanted, found in sorted(differences(expected, given), key=_causes_first):
+        if path[0] == "groups" and path[-1] == "shards":  # to leave it out is to say 1
+            wanted, found = wanted or 1, found or 1
+            if wanted == found:
+                continue
         cause = _homeless(case, answer) or _off_stage(case, expect, answer)
         finding = (cause or _explain(case, answer, path, wanted, found)).finding
         raise Mismatch(replace(finding, changes=tuple(plan_changes(expected, given))))
@@ -57,7 +60,7 @@ def _room(plan: Plan) -> str:
 def with_absent_fields(plan: dict[str, Any]) -> dict[str, Any]:
     """A whole plan, naming also the fields that it must not have."""
     pool = {"block_bytes": None, "num_blocks": None}
-    groups = [group | ({"span": None, "shards": 1} | pool | group) for group in plan["groups"]]
+    groups = [group | ({"span": None, "shards": None} | pool | group) for group in plan["groups"]]
     return plan | (pool | plan) | {"groups": groups}
 
 

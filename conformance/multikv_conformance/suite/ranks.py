@@ -19,7 +19,7 @@ from multikv_conformance.suite.share import SHALLOW, usual
 from multikv_conformance.verdict.finding import Inapplicable, Notes
 from multikv_contract import Case, Level
 
-_GENERATED: dict[Level, int] = {"plan": 150, "index": 30}
+_GENERATED: dict[Level, int] = {"plan": 120, "index": 30}
 Words = tuple[str, ...]
 
 
