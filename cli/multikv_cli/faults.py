@@ -16,6 +16,7 @@ from multikv_conformance.faults.listing import Fault
 from multikv_conformance.faults.matrix import Catch, catch
 from multikv_conformance.files import write_atomically
 from multikv_conformance.interrupts import end_at_exit, held_interrupts
+from multikv_conformance.machine import require_packages
 
 
 @click.command()
@@ -40,6 +41,7 @@ def faults(
 ) -> None:
     """Run the suite on known faults, such as F08, and show what catches each."""
     chosen = list(dict.fromkeys(find_fault(name, "FAULT") for name in names or FAULTS))
+    require_packages("torch", "transformers")  # or a fault would count as missed
     arguments = [
         ("--backend", f"fault:{fault.id}")
         if command is None

@@ -10,8 +10,10 @@ from typing import Any
 import click
 
 from multikv_conformance.backends.protocol.failure import ProtocolError
+from multikv_conformance.machine import naming_missing_packages
 from multikv_conformance.verdict.words import printable
 from multikv_contract import BadInput, MultikvError
+from multikv_contract.errors import MissingPackage
 
 # Each is the function of that name in the module of that name, imported only when it is run.
 _COMMANDS = (
@@ -33,7 +35,11 @@ class _Commands(click.Group):
     def main(self, *args: Any, **kwargs: Any) -> Any:
         """click itself ends quietly when the reader of stdout has gone."""
         try:
-            return super().main(*args, **kwargs)
+            with naming_missing_packages():  # --help imports every command
+                return super().main(*args, **kwargs)
+        except MissingPackage as error:
+            click.echo(f"multikv: {error}", err=True)
+            sys.exit(2)
         except OSError as error:
             failure = BadInput(error.strerror or str(error), file=str(error.filename or ""))
             click.echo(printable(f"multikv: {failure}"), err=True)
@@ -42,7 +48,8 @@ class _Commands(click.Group):
 
     def invoke(self, ctx: click.Context) -> object:
         try:
-            return super().invoke(ctx)
+            with naming_missing_packages():
+                return super().invoke(ctx)
         except (MultikvError, ProtocolError) as error:
             lines = [str(error)] if isinstance(error, BadInput) else str(error).splitlines()
             click.echo("multikv: " + "\n".join(map(printable, lines)), err=True)
@@ -68,7 +75,7 @@ def main() -> None:
     """The specification and conformance suite for the KV caches of hybrid LLMs.
 
     Exit status: 0 all holds; 1 a check failed, the run was inconclusive or the plan was refused;
-    2 bad input or usage, or a machine that is out of memory or disk;
+    2 bad input or usage, a missing package, or a machine that is out of memory or disk;
     130 interrupted, with no file half-written.
     """
     # The tensors are tiny, and idle threads would spin while another process has its turn.

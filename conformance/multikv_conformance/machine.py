@@ -1,15 +1,28 @@
 """Faults of the machine, which say nothing about a backend.
 
-Each ends the run. As a skip, it would let a backend pass that asks for absurd amounts of memory.
+An exhausted machine ends the run. As a skip, it would let a backend pass that asks for absurd
+amounts of memory. A package that the machine lacks only skips the checks that need it.
 """
 
 import re
 import shutil
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from importlib.util import find_spec
 from pathlib import Path
 
 from multikv_contract import BadInput
+from multikv_contract.errors import MissingPackage
 
+# multikv's requirements: each one's module, and its name for pip.
+PACKAGES = {
+    name.removeprefix("pytest-").replace("-", "_"): name
+    for name in (
+        *("click", "coverage", "jinja2", "numpy", "pydantic", "pytest", "pytest-xdist", "rich"),
+        *("typing-extensions", "huggingface-hub", "numba", "safetensors", "torch", "transformers"),
+        "triton",
+    )
+}
 _SIGNS = {
     "is out of memory": re.compile(
         r"\b(_Array)?MemoryError\b|\b(CUDA|HIP|XPU|MPS)\b.{0,20}out of memory|_STATUS_ALLOC_FAILED"
@@ -38,6 +51,24 @@ def blame_machine(words: str, place: str = "") -> None:
         if signs.search(words):
             said = " ".join(words.split()).removesuffix(":")[:300]
             raise MachineError(f"the machine {lack}: {said}{place}") from None
+
+
+def require_packages(*modules: str) -> None:
+    """Raises `MissingPackage` for the first of these `PACKAGES` that is not installed."""
+    for module in modules:
+        if module in PACKAGES and find_spec(module) is None:
+            cause = f"{PACKAGES[module]} is not installed; multikv's full install brings it"
+            raise MissingPackage(cause) from None
+
+
+@contextmanager
+def naming_missing_packages() -> Iterator[None]:
+    """A failed import of one of `PACKAGES` becomes `MissingPackage`. Any other is a fault."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        require_packages(str(error.name).partition(".")[0])
+        raise
 
 
 def require_room(folder: Path) -> None:

@@ -45,6 +45,10 @@ class Unsupported(MultikvError):
     code = "unsupported"
 
 
+class MissingPackage(Unsupported, BadInput):
+    """A package is absent or too old. A check is skipped; a command ends as for bad input."""
+
+
 class PlanRefused(MultikvError):
     """No plan exists for this topology and these options."""
 

@@ -25,10 +25,11 @@ def available_paths() -> dict[Path, str | None]:
 
 def obstacle(path: Path) -> str | None:
     """Why a path cannot run in this process, or None."""
+    for package in ("numba" if path == "numba" else "triton", "torch"):
+        if not find_spec(package):
+            return f"{package} is not installed"
     if path == "numba":
-        return None if find_spec("numba") else "numba is not installed"
-    if not find_spec("triton"):
-        return NO_TRITON
+        return None
     if path == "cuda" and not _has_gpu():
         return "there is no GPU"
     if path == "interpreter" and _has_gpu():

@@ -154,6 +154,7 @@ class Candidate:
     arguments: tuple[str, str]
     slow: bool = False
     label: str = ""
+    missing_packages: tuple[str, ...] = ()  # with them it would have the levels store and forward
 
     @property
     def name(self) -> str:

@@ -10,7 +10,7 @@ from traceback import extract_tb
 from typing import Any
 
 from multikv_conformance.backends.candidate import METHODS, REFERENCE, Candidate, Completed
-from multikv_conformance.machine import blame_machine
+from multikv_conformance.machine import blame_machine, naming_missing_packages
 from multikv_contract import BadInput, MultikvError
 from multikv_contract.errors import suggestion
 from multikv_optimized import OptimizedBackend, available_paths
@@ -32,8 +32,10 @@ def load_candidate(arguments: tuple[str, str]) -> Candidate:
 
         return Candidate(Completed(EngineBackend(name), name), arguments)
     backend = Completed(_backend(name), name)
-    if name == "optimized" and not (find_spec("numba") or find_spec("triton")):
+    absent = [module for module in ("torch", "numba", "triton") if find_spec(module) is None]
+    if name == "optimized" and ("torch" in absent or absent == ["numba", "triton"]):
         backend.levels = ("plan", "index", "allocate")
+        return Candidate(backend, arguments, missing_packages=tuple(absent))
     return Candidate(backend, arguments, slow=name == "optimized:interpreter")
 
 
@@ -53,7 +55,8 @@ def _backend(name: str) -> object:
     if name == "optimized" or name in _PATHS:
         return OptimizedBackend(_PATHS.get(name))
     try:
-        backend = _plug_in(name)()
+        with naming_missing_packages():
+            backend = _plug_in(name)()
     except MultikvError:
         raise
     except (Exception, SystemExit) as error:

@@ -11,6 +11,7 @@ from multikv_conformance.measures import plan_or_refusal, waste
 from multikv_conformance.runner.trial import Trial, levels_of
 from multikv_conformance.verdict.finding import differences
 from multikv_contract import Case, Expect, Level, Plan, PlanRefused, Unsupported
+from multikv_contract.errors import MissingPackage
 
 SOURCE = "reference"
 _GOLDEN_LOGITS = 8
@@ -36,8 +37,8 @@ def recorded(case: Case) -> Case:
             with Trial(plain, THE_REFERENCE).judging(level):
                 require_bounded(plain, answer, level)
                 values[level] = _values(plain, answer, level)
-        except Unsupported:  # a real model's store, for one
-            if level in (case.expect or {}):
+        except Unsupported as skip:  # a real model's store, for one
+            if level in (case.expect or {}) or isinstance(skip, MissingPackage):
                 raise
     expect, old = cast(Expect, values), case.expect or {}
     if "forward" in old and "forward" in expect and _agree(old["forward"], expect["forward"]):

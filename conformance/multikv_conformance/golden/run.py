@@ -33,7 +33,8 @@ def check_files(paths: Iterable[Path], candidate: Candidate, journal: Journal) -
                 result = replace(result, excused=False)  # the user asked for this very case
                 results.append(result.replayed_by(str(path)) if result.finding else result)
     doubts = [f"none of its answers was judged at the level {n}" for n in judged if not judged[n]]
-    scope = replace(declared_scope(candidate), doubts=tuple(doubts))
+    wanted = {n for cases in files.values() for case in cases.values() for n in levels_of(case)}
+    scope = replace(declared_scope(candidate, wanted), doubts=tuple(doubts))
     return Run(results, {}, [], time.perf_counter() - started, [scope])
 
 

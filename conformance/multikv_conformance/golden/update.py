@@ -11,6 +11,7 @@ from multikv_conformance.golden.record import SOURCE, recorded
 from multikv_conformance.judges.changes import plan_changes
 from multikv_conformance.verdict.finding import Mismatch
 from multikv_contract import BadInput, Case, Unsupported
+from multikv_contract.errors import MissingPackage
 from multikv_contract.formats import to_json
 from multikv_contract.json_text import count_values, read_text
 from multikv_contract.limits import MAX_TEXT_BYTES
@@ -32,6 +33,8 @@ def update(paths: Iterable[Path], *, force: bool) -> Iterator[tuple[str, str, li
                 continue
             try:
                 new = recorded(case)
+            except MissingPackage as error:
+                raise error.in_file(place) from None
             except Unsupported as reason:
                 report.append((place, "kept", [str(reason)]))
                 continue

@@ -11,6 +11,7 @@ from multikv_conformance.backends.loading import load_candidate
 from multikv_conformance.backends.protocol.failure import ProtocolError
 from multikv_conformance.cases.shrink import FailureOf, is_small, shrink
 from multikv_conformance.files import case_text, write_atomically
+from multikv_conformance.machine import naming_missing_packages
 from multikv_conformance.runner.auditing import keeping_traces
 from multikv_conformance.runner.planned import Judge
 from multikv_conformance.runner.trial import Trial
@@ -50,7 +51,7 @@ class Check:
 
         def run() -> Notes | None:
             try:
-                with keeping_traces(lines):
+                with keeping_traces(lines), naming_missing_packages():
                     return self.run()
             except Mismatch as failure:
                 if not shrinks or failure.case is None or self._is_kept_whole(failure.case):

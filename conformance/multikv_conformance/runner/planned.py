@@ -11,6 +11,7 @@ from multikv_conformance.cases.corners import is_corner
 from multikv_conformance.declared import with_state_slots
 from multikv_conformance.judges.invariants import check_plan
 from multikv_conformance.judges.overlap import first_overlap
+from multikv_conformance.machine import naming_missing_packages
 from multikv_conformance.measures import plan_or_refusal
 from multikv_conformance.runner.crash import crash_finding
 from multikv_conformance.verdict.finding import Inapplicable, Mismatch, Notes
@@ -55,7 +56,8 @@ class Planned:
         One that the backend knows of is a skip.
         """
         try:
-            yield
+            with naming_missing_packages():
+                yield
         except Unsupported:
             raise
         except (Exception, SystemExit) as error:

@@ -1,17 +1,18 @@
 """What a backend's declarations mean for its verdict."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from itertools import product
 
 from multikv_conformance.backends.candidate import METHODS, WORDS, Candidate
 from multikv_conformance.declared import LIMITS
 from multikv_conformance.verdict.behaviours import BY_KIND, CACHING, KINDS, OF_ABILITY, on_kind
 from multikv_conformance.verdict.results import Scope
+from multikv_contract import LEVELS, Level
 from multikv_contract.errors import suggestion
 
 
-def declared_scope(candidate: Candidate) -> Scope:
-    """All that holds whichever cases it is given."""
+def declared_scope(candidate: Candidate, wanted: Collection[Level]) -> Scope:
+    """All that holds whichever cases it is given, in a run of the `wanted` levels."""
     gaps = [
         f"{word!r} in its {what} means nothing to this release{suggestion(word, WORDS[what])}"
         for what, word in candidate.unknown_words
@@ -20,6 +21,10 @@ def declared_scope(candidate: Candidate) -> Scope:
     for level, method in METHODS.items():
         if level in names and level not in candidate.levels:
             gaps.append(f"its method {level} is never called; did you mean {method!r}?")
+    if candidate.missing_packages:
+        reason = f"not installed: {', '.join(candidate.missing_packages)}"
+        lost = (level for level in LEVELS if level in wanted and level not in candidate.levels)
+        gaps += [f"the level {level} cannot run; {reason}" for level in lost]
     return Scope(candidate.name, lacks=tuple(_lacks(candidate)), gaps=tuple(gaps))
 
 

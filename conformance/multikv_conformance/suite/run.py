@@ -19,7 +19,7 @@ import pytest
 
 from multikv_conformance.backends.protocol.failure import ProtocolError
 from multikv_conformance.interrupts import Supervision, end_at_exit, held_interrupts
-from multikv_conformance.machine import MachineError, blame_machine
+from multikv_conformance.machine import MachineError, blame_machine, require_packages
 from multikv_conformance.runner.check import Check
 from multikv_conformance.runner.death import Death, death_of
 from multikv_conformance.runner.journal import Journal
@@ -115,6 +115,7 @@ def run_suite(
     supervision: Supervision | None = None,
 ) -> Run:
     """Runs the checks on `workers` processes; 0 is this one. Reproducers go under `failures`."""
+    require_packages("xdist")  # pytest imports it, and has its own way to fail
     started = time.perf_counter()
     journal = Journal(supervision, timed=not is_engine(settings), before_debugger=before_debugger)
     try:

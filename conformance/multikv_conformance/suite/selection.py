@@ -42,7 +42,8 @@ class Selection:
         return [self._scope(candidate, doubts, gaps) for candidate in self._candidates]
 
     def _scope(self, candidate: Candidate, doubts: list[str], gaps: list[str]) -> Scope:
-        settings, scope = self._settings, declared_scope(candidate)
+        settings = self._settings
+        scope = declared_scope(candidate, settings.levels or LEVELS)
         lacking = [level for level in settings.levels if level not in candidate.levels]
         doubts = [*doubts, *(f"it does not have the level {level}" for level in lacking)]
         scope = replace(scope, doubts=tuple(doubts), gaps=(*scope.gaps, *gaps))

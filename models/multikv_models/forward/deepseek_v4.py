@@ -19,7 +19,8 @@ class _Rotary:
 
     def __call__(self, vectors: Tensor, positions: Tensor) -> Tensor:
         """vectors [n, heads, dim], positions [n]. A negative position undoes the rotation."""
-        return apply_rotary_pos_emb(vectors, *self.embedding(vectors, positions, self.kind))
+        cos, sin = self.embedding(vectors, positions[None], self.kind)
+        return apply_rotary_pos_emb(vectors, cos[0], sin[0])
 
 
 def layers(model: Module, caches: Caches) -> Iterator[Tensor]:
@@ -28,11 +29,16 @@ def layers(model: Module, caches: Caches) -> Iterator[Tensor]:
     for number, layer in enumerate(model.layers):
         rotate = _Rotary(model.rotary_emb, layer.self_attn.rope_layer_type)
         mix = partial(_attention, layer.self_attn, caches, f"model.layers.{number}.attn", rotate)
-        experts = partial(layer.mlp, input_ids=caches.tokens)
+        experts = partial(_experts, layer.mlp, caches.tokens)
         streams = through_streams(layer.attn_hc, layer.input_layernorm, mix, streams)
         streams = through_streams(layer.ffn_hc, layer.post_attention_layernorm, experts, streams)
         yield streams
     yield model.norm(model.hc_head(streams[None]))[0]
+
+
+def _experts(module: Module, tokens: Tensor, hidden: Tensor) -> Tensor:
+    result: Tensor = module(hidden[None], input_ids=tokens[None])[0]
+    return result
 
 
 def _attention(
@@ -45,10 +51,10 @@ def _attention(
     readings = [Reading(window)]
     if (compressor := module.compressor) is not None:
         compressed, selection = caches.paged(name), None
-        overlap = compressor.indexer is not None
-        _compress(compressor, caches, name, compressed, rotate, hidden, overlap=overlap)
-        if compressor.indexer is not None:
-            selection = _select(compressor.indexer, caches, name, rotate, hidden, low_rank)
+        indexer = getattr(compressor, "indexer", None)
+        _compress(compressor, caches, name, compressed, rotate, hidden, overlap=indexer is not None)
+        if indexer is not None:
+            selection = _select(indexer, caches, name, rotate, hidden, low_rank)
         readings.append(Reading(compressed, selection))
     queries = module.q_b_norm(module.q_b_proj(low_rank).unflatten(1, (module.num_heads, -1)))
     queries = rotate(queries, caches.positions)

@@ -27,7 +27,7 @@ def layers(model: Module, caches: Caches) -> Iterator[Tensor]:
 def _attention(module: Module, caches: Caches, name: str, rotary: Module, hidden: Tensor) -> Tensor:
     """A layer that borrows writes nothing. It asks for its own name, and gets the owner's slot."""
     slot, by_head = caches.paged(name), (-1, module.head_dim)
-    cos, sin = rotary(hidden, caches.positions, module.layer_type)
+    cos, sin = (each[0] for each in rotary(hidden, caches.positions[None], module.layer_type))
     if not module.is_kv_shared_layer:
         keys = module.k_norm(module.k_proj(hidden).unflatten(1, by_head))
         values = module.v_norm(module.v_proj(hidden).unflatten(1, by_head))

@@ -3,23 +3,26 @@
 from collections.abc import Sequence
 from copy import deepcopy
 from functools import cache
+from importlib import import_module
 from logging import ERROR
+from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import AutoConfig, AutoModel, logging
+from transformers import CONFIG_MAPPING, AutoConfig, AutoModel, __version__, logging
 
 from multikv_contract import Chunk, Index, Step, Store
-from multikv_models.forward import deepseek_v4, gemma4, glm5_next, qwen4_exp
+from multikv_contract.errors import MissingPackage
 from multikv_models.forward.caches import Caches
 from multikv_models.forward.weights import seed_weights
 from multikv_models.miniatures import VOCABULARY, Miniature
 
+# For each model type: its module here, and the oldest transformers that is known to run it.
 _FAMILIES = {
-    "glm5_next_text": glm5_next.layers,
-    "qwen4_exp_text": qwen4_exp.layers,
-    "deepseek_v4": deepseek_v4.layers,
-    "gemma4_text": gemma4.layers,
+    "glm5_next_text": ("glm5_next", "5.16.1"),
+    "qwen4_exp_text": ("qwen4_exp", "5.16.0"),
+    "deepseek_v4": ("deepseek_v4", "5.16.0"),
+    "gemma4_text": ("gemma4", "5.16.0"),
 }
 
 
@@ -28,12 +31,12 @@ class MiniatureModel(nn.Module):
 
     def __init__(self, miniature: Miniature) -> None:
         super().__init__()
-        config = AutoConfig.for_model(**deepcopy(dict(miniature.config)))
+        config = _config(miniature)
         self.model = AutoModel.from_config(  # type: ignore[no-untyped-call]
             config, attn_implementation="eager", experts_implementation="eager"
         )
         self.lm_head = nn.Linear(config.hidden_size, VOCABULARY, bias=False)
-        self._layers = _FAMILIES[config.model_type]
+        self._layers = import_module(f"{__package__}.{_FAMILIES[config.model_type][0]}").layers
         self._names = {cache.name for cache in miniature.topology.caches}
         seed_weights(self, miniature.seed, config.num_hidden_layers)
         self.eval()
@@ -68,6 +71,18 @@ class MiniatureModel(nn.Module):
             for hook in hooks:
                 hook.remove()
         return [*outputs, self.lm_head(hidden)]
+
+
+def _config(miniature: Miniature) -> Any:
+    fields = deepcopy(dict(miniature.config))
+    if (family := fields["model_type"]) not in CONFIG_MAPPING:
+        raise MissingPackage(
+            f"{family} needs transformers {_FAMILIES[family][1]} or later, not {__version__}"
+        )
+    # Releases differ in their name for a layer with an indexer. All of them read a checkpoint's.
+    kinds = fields["layer_types"]
+    fields["layer_types"] = ["full_attention" if k == "indexed_attention" else k for k in kinds]
+    return AutoConfig.for_model(**fields)
 
 
 @cache

@@ -26,6 +26,7 @@ from multikv_conformance.backends.protocol.requests import (
     record,
 )
 from multikv_conformance.bounds import check_integers, require_few_blocks
+from multikv_conformance.machine import naming_missing_packages
 from multikv_contract import (
     Allocator,
     BadInput,
@@ -100,7 +101,8 @@ class Server:
         try:
             request = Field(parse_json(_text(line)), "request")
             number = request["id"].count(-MAX_INTEGER)
-            result = self._method(request["op"].text())(request)
+            with naming_missing_packages():
+                result = self._method(request["op"].text())(request)
             return json.dumps({"id": number, "result": result or {}}, default=_plain)
         except ProtocolError as error:
             code, message = BadInput.code, error.difference
