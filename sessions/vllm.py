@@ -57,13 +57,6 @@ def vllm(session: nox.Session) -> None:
 
 
 @nox.session
-def vllm_bugs(session: nox.Session) -> None:
-    """Put fixed bugs back into a copy of vLLM, or `-- NUMBER...`, and see which are caught."""
-    release, *imports = install_vllm(session)
-    python(session, "-m", "vllm_bugs", str(release), *session.posargs, imports=imports)
-
-
-@nox.session
 def vllm_long(session: nox.Session) -> None:
     """Run a million steps of generated workloads through vLLM's scheduler."""
     soak = ["multikv_conformance.runner.soak", "--backend", "vllm", "--steps", "1000000"]

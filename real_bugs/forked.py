@@ -5,59 +5,43 @@ As a program it imports that copy once, and forks for each seed.
 
 import json
 import multiprocessing
-import os
 import shlex
-import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
 from click.testing import CliRunner
 
 from multikv_cli.main import main
 from multikv_conformance.backends.vllm.probe import load_vllm
-from multikv_conformance.judges.story import RULES
 from multikv_conformance.reports import text
 from multikv_conformance.suite.reproducers import with_reproducers
 from multikv_conformance.suite.selection import matches
 from multikv_conformance.suite.settings import Settings
 from multikv_conformance.suite.worker import Worker
 from multikv_contract.formats import from_json, to_json
-
-_ROOT = Path(__file__).resolve().parents[1]
-
-
-@dataclass(frozen=True)
-class Attempt:
-    """`failure` is empty if the run passed. `replays` says if its saved case fails again."""
-
-    seconds: float
-    failure: str = ""
-    replays: bool = False
-
-    @property
-    def rule(self) -> str:
-        for level in ("plan", "store", "forward"):
-            if f"· {level} ·" in self.failure:
-                return level
-        return next((name for name, rule in RULES.items() if rule in self.failure), "crash")
+from real_bugs.attempt import ROOT, Attempt, first_on_path, python
+from real_bugs.listing import Bug
 
 
-def attempts(copy: Path, seeds: Sequence[int], first: str) -> list[Attempt]:
-    """One for each seed. The checks that the glob `first` matches run before the others."""
-    path = [str(copy), str(_ROOT), os.environ.get("PYTHONPATH", "")]
-    env = os.environ | {"PYTHONPATH": os.pathsep.join(path), "OMP_NUM_THREADS": "1"}
+def forked_attempts(copy: Path, seeds: Sequence[int], bug: Bug | None) -> list[Attempt]:
+    """One for each seed."""
     with tempfile.TemporaryDirectory() as folder:
-        command = [sys.executable, "-m", __name__, first, *map(str, seeds)]
-        done = subprocess.run(command, cwd=folder, env=env, capture_output=True, text=True)
+        arguments = ["-m", __name__, _nearest_checks(bug) if bug else "*", *map(str, seeds)]
+        done = python(arguments, folder, first_on_path(copy, ROOT))
         if done.returncode:
             raise SystemExit(f"the suite did not run:\n{done.stderr}")
         found = Path(folder, "attempts.jsonl").read_text("utf-8")
-    found = found.replace(f"{copy}/", "").replace(f"{_ROOT}/", "")
+    found = found.replace(f"{copy}/", "").replace(f"{ROOT}/", "")
     return [from_json(Attempt, json.loads(line)) for line in found.splitlines()]
+
+
+def _nearest_checks(bug: Bug) -> str:
+    """A glob. They run first, to save time."""
+    by_area = {"kernel": "*/store", "worker": "*/allocate/worker-*"}
+    return "*/plan" if "planning" in bug.file else by_area.get(bug.area, "*/allocate")
 
 
 def _attempt(first: str, seed: int) -> None:
