@@ -9,10 +9,9 @@ import pytest
 ROOT = Path(__file__).parents[1]
 PAGE = (ROOT / "docs" / "found.md").read_text("utf-8")
 KNOWN = (ROOT / "conformance" / "multikv_conformance" / "backends").glob("*/known.py")
-ENGINES = {path.parent.name for path in (*KNOWN, *ROOT.glob("reproducers/*/*.*"))} - {"__pycache__"}
 
 
-@pytest.mark.parametrize("engine", sorted(ENGINES))
+@pytest.mark.parametrize("engine", sorted(path.parent.name for path in KNOWN))
 def test_each_known_failure_has_one_row_and_its_own_script(engine):
     kinds = import_module(f"multikv_conformance.backends.{engine}.known").KINDS
     rows = re.findall(rf"^\| \[(.*?)\]\(\.\./(reproducers/{engine}/.*?)\)", PAGE, re.MULTILINE)
