@@ -8,6 +8,7 @@ import click
 
 from multikv_cli.explain.comparison import Side, both_refused, comparison_table, side_changes
 from multikv_cli.inputs import FILE, POLICY, plan_options, read_input
+from multikv_cli.launch.line import LaunchCommand
 from multikv_conformance.backends.candidate import Candidate
 from multikv_conformance.backends.loading import load_candidate
 from multikv_conformance.runner.trial import Trial
@@ -16,7 +17,7 @@ from multikv_contract import BadInput, Plan, PlanRefused, Unsupported
 from multikv_contract.formats import from_json
 
 
-@click.command()
+@click.command(cls=LaunchCommand)
 @click.argument("paths", nargs=-1, required=True, type=FILE)
 @click.option("--backend", "backends", multiple=True, help="Once, or once for each side.")
 @click.option(
@@ -35,29 +36,37 @@ def diff(
     """
     if max(len(paths), len(backends), len(policies)) != 2:
         raise click.UsageError("Give two files, two policies or two backends, and no more.")
+    if flags["ignored"]:
+        click.echo(f"ignored: {' '.join(flags['ignored'])}", err=True)
     with ExitStack() as stack:
         candidates = [
             stack.enter_context(closing(load_candidate(("--backend", name))))
             for name in backends or ("optimized",)
         ]
 
-        def side(path: Path, which: int) -> Side:
-            policy = policies[which] if policies else None
+        def pair(first: Path, second: Path) -> tuple[Side, Side]:
+            """Two plans of one file serve one length, whatever each engine would take."""
             recorded = not backends and not policies
-            return _side(path, candidates[which], flags | {"policy": policy}, recorded)
+            one, other = (policies[0], policies[-1]) if policies else (None, None)
+            before = _side(first, candidates[0], flags | {"policy": one}, recorded)
+            alike = first == second and flags["max_model_len"] is None
+            length = {"max_len": before.case.options.max_len} if alike else {}
+            return before, _side(
+                second, candidates[-1], flags | length | {"policy": other}, recorded
+            )
 
         if len(paths) == 1 and paths[0].is_dir() and not (paths[0] / "config.json").exists():
             sides = {}
             for model in _models(paths[0]):
                 try:
-                    sides[model.name] = side(model, 0), side(model, -1)
+                    sides[model.name] = pair(model, model)
                 except (BadInput, Unsupported) as error:
                     click.echo(printable(f"skipped {model.name}: {error}"), err=True)
             if not sides:
                 raise BadInput("holds no model that can be compared", file=str(paths[0]))
             same = _report_folder(sides)
         else:
-            same = _report_pair(side(paths[0], 0), side(paths[-1], -1))
+            same = _report_pair(*pair(paths[0], paths[-1]))
     raise SystemExit(int(not same))
 
 

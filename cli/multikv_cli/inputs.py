@@ -1,28 +1,24 @@
 """FILE and its options, as `plan`, `topology` and `diff` take them."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from os.path import abspath
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import click
 
+from multikv_cli.launch.flags import FOR_CACHES, FOR_PLANS, F, Stated
 from multikv_cli.quantities import Amount
-from multikv_conformance.measures import check_page_sizes
-from multikv_conformance.verdict.words import printable
+from multikv_cli.subject import DEFAULT_MAX_LEN, DEFAULT_MEMORY, Input, planned
 from multikv_contract import BadInput, Case, Options, Topology, limits
 from multikv_contract.formats import from_json
-from multikv_contract.json_text import read_json
 from multikv_contract.quantities import NUMBER, SIZE, TOKENS
+from multikv_models.source import Source, read_source
 
-F = TypeVar("F", bound=Callable[..., Any])
-DEFAULT_MEMORY = 40 * 2**30
-DEFAULT_MAX_LEN = 32768
 POLICY = click.Choice(["published", "vllm", "optimal", "own"], case_sensitive=False)
 FILE = click.Path(path_type=Path, readable=False)
+MODEL = click.Path(readable=False)
 _TOKENS = Amount(TOKENS, most=limits.MAX_TOKENS)
-_CONFIG_ONLY = ("engine", "tp", "kv_dtype", "block_tokens")
+_FOR_ANY_FILE = {*Options.__annotations__, "dcp", "pipeline_parallel_size", "stage", "ignored"}
 
 
 def _all(*options: Callable[[F], F]) -> Callable[[F], F]:
@@ -53,6 +49,7 @@ def config_options(command: F) -> F:
         click.option(
             "--block-tokens", type=_TOKENS, help="A config's block size.  [default: the engine's]"
         ),
+        *FOR_CACHES,
     )(command)
 
 
@@ -61,7 +58,7 @@ def plan_options(command: F) -> F:
         click.option(
             "--layout",
             type=click.Choice(["block", "layer", "pools"], case_sensitive=False),
-            help="[default: pools for policy published, else block]",
+            help="[default: pools for policy published, vLLM's for a config, else block]",
         ),
         click.option(
             "--memory",
@@ -72,11 +69,18 @@ def plan_options(command: F) -> F:
         click.option(
             "--max-len",
             type=_TOKENS,
-            help=f"[default: {DEFAULT_MAX_LEN}, or the model's limit if less]",
+            help=f"[default: a config's own limit, else {DEFAULT_MAX_LEN}]",
         ),
-        click.option("--step-tokens", type=_TOKENS, help=f"[default: {Options.step_tokens}]"),
         click.option(
-            "--prefix-caching", is_flag=True, default=None, help="Keep room for state snapshots."
+            "--step-tokens",
+            type=_TOKENS,
+            help=f"Tokens in flight.  [default: vLLM's for a config, else {Options.step_tokens}]",
+        ),
+        click.option(
+            "--prefix-caching",
+            is_flag=True,
+            default=None,
+            help="Keep room for state snapshots.  [default: vLLM's for a config, else off]",
         ),
         click.option(
             "--checkpoint-blocks",
@@ -90,72 +94,34 @@ def plan_options(command: F) -> F:
             "--max-groups", type=Amount(NUMBER), help="For policy optimal.  [default: no limit]"
         ),
         config_options,
+        *FOR_PLANS,
     )(command)
 
 
-@dataclass(frozen=True)
-class Input:
-    """A case to plan, and what was assumed to get it from a config."""
-
-    case: Case
-    assumptions: tuple[str, ...] = ()
+def read_input(typed: str | Path, flags: Mapping[str, Any]) -> Input:
+    """A topology, a case, a config, a model's folder or a hub id. A flag of None is not given."""
+    return subject_of(read_source(typed), Stated.of(flags))
 
 
-def read_input(path: Path, flags: Mapping[str, Any]) -> Input:
-    """`path` is a topology, a case, a config or a model's folder. A flag of None is not given."""
-    file = path / "config.json" if path.is_dir() else path
-    given = {name: value for name, value in flags.items() if value is not None}
+def subject_of(source: Source, stated: Stated) -> Input:
+    given = stated.values
+    if (
+        "gpu_memory_utilization" in given
+        and not {"memory_bytes", "num_gpu_blocks_override"} & given.keys()
+    ):
+        cause = "is not modelled, for the weights decide what it leaves; add --memory with vLLM's"
+        raise BadInput(f"{cause} 'Available KV cache memory', or --log", "--gpu-memory-utilization")
     try:
-        value = read_json(file)
-        if not isinstance(value, dict):
-            raise BadInput("must be a JSON object: a topology, a case or a config")
-        if not {"multikv", "caches", "topology"} & value.keys():
-            # Not resolved: in a model hub's folder, config.json is a link into a folder of blobs.
-            name = Path(abspath(file)).parent.name if file.name == "config.json" else file.stem
-            return _from_config(value, printable(name) or "model", given)
-        for key in filter(given.__contains__, _CONFIG_ONLY):
-            raise BadInput("applies to a config, and this is a topology", _flag(key))
-        if not {"topology", "options"} & value.keys():
-            return Input(_case(from_json(Topology, value), given))
-        case = from_json(Case, value)
-        planned = _case(case.topology, vars(case.options) | given)
-        return Input(case if planned.options == case.options else planned)
+        if source.is_config:
+            from multikv_cli.launch.defaults import from_config
+
+            return from_config(source, stated)
+        for key in (key for key in given if key not in _FOR_ANY_FILE):
+            raise BadInput("applies to a config, and this is a topology", stated.flag(key))
+        if not {"topology", "options"} & source.fields.keys():
+            return Input(planned(from_json(Topology, source.fields), given))
+        case = from_json(Case, source.fields)
+        again = planned(case.topology, {**vars(case.options), **given})
+        return Input(case if again.options == case.options else again)
     except BadInput as error:
-        raise error.in_file(str(file)) from None
-
-
-def _from_config(config: dict[str, Any], name: str, given: dict[str, Any]) -> Input:
-    from multikv_models.declare import declare
-
-    asked = {key: given.pop(key) for key in _CONFIG_ONLY if key in given}
-    asked.setdefault("engine", "vllm.cpp" if given.get("policy") == "published" else "vllm")
-    try:
-        declared = declare(config, name, draft_tokens=given.get("draft_tokens", 0), **asked)
-    except BadInput as error:
-        if error.field in (*_CONFIG_ONLY, "draft_tokens"):
-            raise BadInput(error.cause, _flag(error.field)) from None
-        raise
-    defaults = {"max_len": min(declared.max_len, DEFAULT_MAX_LEN)}
-    if given.get("prefix_caching"):
-        defaults["checkpoint_blocks"] = declared.checkpoint_blocks
-    case = _case(declared.topology, defaults | given)
-    limit = f"the model's own limit is {declared.max_len:,} tokens"
-    return Input(case, (*declared.assumptions, limit))
-
-
-def _flag(key: str) -> str:
-    return f"--{key.replace('_', '-')}"
-
-
-def _case(topology: Topology, given: Mapping[str, Any]) -> Case:
-    check_page_sizes(topology)
-    policy = given.get("policy", "vllm" if topology.groups is None else "published")
-    if policy == "published" and topology.groups is None:
-        raise BadInput("is needed by --policy published; try --policy vllm", "groups")
-    defaults = {
-        "policy": policy,
-        "layout": "pools" if policy == "published" else "block",
-        "memory_bytes": DEFAULT_MEMORY,
-        "max_len": DEFAULT_MAX_LEN,
-    }
-    return Case(topology=topology, options=Options(**{**defaults, **given}))
+        raise source.blame(error) from None

@@ -92,7 +92,8 @@ def memory_for(plan: Plan, requests: int) -> int:
 
 def without_memory_limit(options: Options) -> Options:
     """No grouping depends on memory, so this finds the groups of a plan that does not fit."""
-    return replace(options, memory_bytes=2**256)
+    pipeline = options.pipeline and replace(options.pipeline, memory_bytes=None)
+    return replace(options, memory_bytes=2**256, pipeline=pipeline)
 
 
 def underestimated_groups(plan: Plan) -> list[int]:

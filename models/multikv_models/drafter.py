@@ -2,12 +2,14 @@
 
 from dataclasses import dataclass, replace
 
-from multikv_contract import BadInput, Cache, PagedCache, StateCache
+from multikv_contract import BadInput, Cache, LatentCache, PagedCache, StateCache
 from multikv_models.families import FAMILIES, attention, deepseek_v3
 from multikv_models.families.config import Config
 from multikv_models.families.declared import Declared
 from multikv_models.families.serving import Serving, kv_dtype_fields
 from multikv_models.source import Source
+
+PROJECTING = ("dflash", "dspark")
 
 
 @dataclass(frozen=True)
@@ -39,9 +41,13 @@ def drafter_caches(drafter: Drafter, target: Serving) -> list[PagedCache]:
     declared = Declared(serving)
     try:
         FAMILIES.get(config.text("model_type", ""), plain)(config, declared)
-        return [_paged(cache) for cache in declared.caches]
+        caches = [_paged(cache) for cache in declared.caches]
     except BadInput as error:
         raise drafter.source.blame(error) from None
+    # Of the drafters that project the model's hidden states, only full latents are sharded.
+    latents = all(isinstance(cache, LatentCache) and not cache.span for cache in caches)
+    whole = target.dcp > 1 and drafter.method in PROJECTING and not latents
+    return [replace(cache, replicated=whole) for cache in caches]
 
 
 def _paged(cache: Cache) -> PagedCache:

@@ -1,6 +1,6 @@
 """What is asked of a declaration, checked, with the engine's default for all that is not."""
 
-from multikv_contract import Dtype
+from multikv_contract import BadInput, Dtype
 from multikv_contract.fields import dtype_name
 from multikv_contract.limits import MAX_DRAFT_TOKENS
 from multikv_models.families.config import Config
@@ -52,7 +52,17 @@ def read_serving(options: Config, outer: Config, text: Config) -> tuple[Serving,
         history_dtype=_stated(options, "mamba_cache_dtype"),
         state_dtype=_stated(options, "mamba_ssm_cache_dtype"),
     )
+    _check_dcp(serving, text)
     return serving, reason
+
+
+def _check_dcp(serving: Serving, text: Config) -> None:
+    """The ranks of decode context parallelism are those that would keep copies of one KV head."""
+    copies, heads = serving.tp, "num_key_value_heads"
+    if serving.dcp > 1 and "kv_lora_rank" not in text and heads in text:
+        copies = max(serving.tp // text.number(heads), 1)
+    if copies % serving.dcp:
+        raise BadInput(f"must divide {copies}, the GPUs that hold each KV head or latent", "dcp")
 
 
 def _stated(options: Config, key: str) -> Dtype | None:

@@ -105,7 +105,8 @@ def test_a_models_folder_becomes_a_topology_that_plans_the_same(multikv, tmp_pat
     folder = save("my model/config.json", LLAMA).parent
     printed = json.loads(multikv("topology", folder, "--tp", "2", "--kv-dtype", "fp8").output)
     assert (printed["name"], printed["caches"][0]["heads"]) == ("my model", 1)
-    direct = multikv("plan", folder, "--tp", "2", "--kv-dtype", "fp8", "--json")
+    as_a_topology = ["--layout=block", "--step-tokens=2048", "--no-enable-prefix-caching"]
+    direct = multikv("plan", folder, "--tp", "2", "--kv-dtype", "fp8", "--json", *as_a_topology)
     assert (
         direct.output
         == multikv("plan", save("t.json", printed), "--max-len", "1k", "--json").output

@@ -9,6 +9,7 @@ from multikv_conformance import measures
 from multikv_conformance.judges.overlap import first_overlap
 from multikv_contract import Case, Group, Plan
 from multikv_reference.grouping import vllm_rule
+from multikv_reference.ranks import stage_caches, stage_memory
 from multikv_reference.sizes import (
     blocks_needed,
     blocks_per_request,
@@ -53,9 +54,24 @@ class Explanation:
             return f"optimal, with {limit} groups"
         return options.policy
 
+    @property
+    def stage(self) -> str | None:
+        pipeline = self.case.options.pipeline
+        if pipeline is None:
+            return None
+        first, count = sum(pipeline.layers[: pipeline.stage]), pipeline.layers[pipeline.stage]
+        memory = size(stage_memory(self.case.options))
+        return f"stage {pipeline.stage}: {count} layers from layer {first}, in {memory}"
+
     @cached_property
     def waste(self) -> float:
-        return measures.waste(self.case.topology, self.case.options, self.plan)
+        """Of this stage's caches, if it has any."""
+        own = stage_caches(self.case.topology.caches, self.case.options)
+        needed = sum(page_bytes(cache) * blocks_needed(cache, self.case.options) for cache in own)
+        return measures.request_bytes(self.plan) / needed if needed else 1.0
+
+    def filled(self, group: Group) -> float:
+        return self.group_bytes(group) / (self.block_bytes(group) or 1)
 
     def group_bytes(self, group: Group) -> int:
         return sum(self.plan.pages[name].bytes for name in group.caches)
@@ -75,11 +91,15 @@ class Explanation:
             rule = "promoted"
         keys = [
             (keeps(g), g.block_tokens, g.keep == "state" and self.plan.pages[g.caches[0]].bytes)
-            for g in groups
             if g.caches
+            else None
+            for g in groups
         ]
         parts, seen, rules = Counter(keys), Counter[object](), []
         for key, group in zip(keys, groups, strict=False):
+            if key is None:
+                rules.append("no cache on this stage")
+                continue
             seen[key] += 1
             words = [
                 rule,
@@ -101,7 +121,8 @@ class Explanation:
             held = group.blocks_per_request
             for cache in (by_name[name] for name in group.caches):
                 declared = blocks_needed(cache, options)
-                own = blocks_per_request(*retention(cache), group.block_tokens, options)
+                covered = group.block_tokens * (group.shards or 1)
+                own = blocks_per_request(*retention(cache), covered, options)
                 page = self.plan.pages[cache.name].bytes
                 content, padded = content_bytes(cache), page_bytes(cache)
                 grown = padded if cache.block_tokens == group.block_tokens else page
@@ -152,7 +173,8 @@ class Explanation:
         pools = measures.pools_of(plan)
         blocks = f"{pools[0].num_blocks:,} of {pools[0].block_bytes:,} bytes"
         waste = f"{self.waste:,.3f}"
-        if options.policy == "optimal" and options.hybrid and options.layout == "block":
+        searched = options.policy == "optimal" and options.hybrid and options.layout == "block"
+        if searched and not options.pipeline:
             floor = self.floor()
             waste += f", which is {self.waste / floor - 1:.1%} above the floor of {floor:,.3f}"
         signed, unsigned = self.first_block_past(31), self.first_block_past(32)

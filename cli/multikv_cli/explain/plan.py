@@ -1,6 +1,7 @@
 """`multikv plan` for people: as text, and as a page that draws the blocks to scale."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 from multikv_cli.explain.figures import Explanation, keeps, size
 from multikv_conformance.answers import COUNTS
@@ -11,33 +12,41 @@ from multikv_contract import Index
 Rows = list[list[object]]
 
 
-def plan_text(explanation: Explanation, index: Index, settings: Sequence[tuple[str, str]]) -> str:
-    """`settings` are the backend, and what was assumed of a config."""
-    facts = [list(pair) for pair in _facts(explanation, settings)]
-    figures = [list(pair) for pair in _figures(explanation, index)]
-    parts = [
-        f"{printable(explanation.case.topology.name)}\n{columns(facts, '  ')}",
-        columns(_groups(explanation)),
-        columns(figures),
-        columns(_causes(explanation)),
-    ]
-    return "\n\n".join([*parts, *(printable(f"Warning: {w}") for w in explanation.warnings())])
+@dataclass(frozen=True)
+class Notes:
+    """Rows to add: `settings` under the options, and `figures` beside the capacity."""
+
+    settings: list[tuple[str, str]]
+    figures: list[tuple[str, str]]
 
 
-def plan_page(explanation: Explanation, index: Index, settings: Sequence[tuple[str, str]]) -> str:
+def plan_text(stages: Sequence[tuple[Explanation, Index]], notes: Notes) -> str:
+    """The plan of one pipeline stage or of several."""
+    first = stages[0][0]
+    parts = [f"{printable(first.case.topology.name)}\n{columns(_facts(first, notes), '  ')}"]
+    for explanation, index in stages:
+        if explanation.stage:
+            parts.append(explanation.stage)
+        parts += [columns(_groups(explanation)), columns(_figures(explanation, index, notes))]
+        parts += [columns(_causes(explanation))] if explanation.plan.pages else []
+    warnings = dict.fromkeys(w for explanation, _ in stages for w in explanation.warnings())
+    return "\n\n".join([*parts, *(printable(f"Warning: {w}") for w in warnings)])
+
+
+def plan_page(explanation: Explanation, index: Index, notes: Notes) -> str:
     from multikv_conformance.reports.pages import render
 
     plan = explanation.plan
-    widest = max(explanation.block_bytes(group) for group in plan.groups)
+    widest = max(explanation.block_bytes(group) for group in plan.groups) or 1
     taken = [explanation.block_bytes(group) * group.blocks_per_request for group in plan.groups]
-    most_taken = max(taken)
+    most_taken = max(taken) or 1
     sizes = dict.fromkeys(page.bytes for page in plan.pages.values())
     colours = {page_size: number % 6 for number, page_size in enumerate(sizes)}
     blocks = [
         {
             "label": f"{number} · {keeps(group)}",
             "width": explanation.block_bytes(group) / widest,
-            "filled": explanation.group_bytes(group) / explanation.block_bytes(group),
+            "filled": explanation.filled(group),
             "request": taken[number] / most_taken,
             "request_size": size(taken[number]),
             "pages": [
@@ -61,9 +70,9 @@ def plan_page(explanation: Explanation, index: Index, settings: Sequence[tuple[s
         entries.append([flat, entry.name, *place, page.offset, page.stride, page.bytes])
     return render(
         "plan.html",
-        title=explanation.case.topology.name,
-        facts=_facts(explanation, settings),
-        figures=_figures(explanation, index),
+        title=", ".join(filter(None, [explanation.case.topology.name, explanation.stage])),
+        facts=_facts(explanation, notes),
+        figures=_figures(explanation, index, notes),
         warnings=list(explanation.warnings()),
         widest=size(widest),
         blocks=blocks,
@@ -73,8 +82,9 @@ def plan_page(explanation: Explanation, index: Index, settings: Sequence[tuple[s
     )
 
 
-def _facts(explanation: Explanation, settings: Sequence[tuple[str, str]]) -> list[tuple[str, str]]:
+def _facts(explanation: Explanation, notes: Notes) -> list[tuple[str, str]]:
     options = explanation.case.options
+    sharded = options.dcp_size > 1
     switches = {"prefix caching": options.prefix_caching, "hybrid": options.hybrid}
     return [
         ("policy", explanation.policy),
@@ -90,14 +100,16 @@ def _facts(explanation: Explanation, settings: Sequence[tuple[str, str]]) -> lis
             ", ".join(f"{name} {'on' if on else 'off'}" for name, on in switches.items())
             + f", checkpoint blocks {options.checkpoint_blocks}",
         ),
-        *settings,
+        *([("ranks", f"each of {options.dcp_size} in decode context parallelism")] * sharded),
+        *notes.settings,
     ]
 
 
-def _figures(explanation: Explanation, index: Index) -> list[tuple[str, str]]:
+def _figures(explanation: Explanation, index: Index, notes: Notes) -> list[tuple[str, str]]:
     counts = ", ".join(f"{name} {getattr(index, name):,}" for name in COUNTS)
     headline = f"{index.size:,} caches in {index.num_groups:,} groups"
-    return [("index", headline), ("counts", counts), *explanation.summary().items()]
+    blocks, capacity, *rest = explanation.summary().items()
+    return [("index", headline), ("counts", counts), blocks, capacity, *notes.figures, *rest]
 
 
 def _groups(explanation: Explanation) -> Rows:
@@ -107,7 +119,7 @@ def _groups(explanation: Explanation) -> Rows:
     for number, (group, rule) in enumerate(zip(plan.groups, explanation.rules(), strict=False)):
         used = explanation.group_bytes(group)
         sizes = [len(group.caches), group.block_tokens, group.blocks_per_request, used]
-        filled = f"{used / explanation.block_bytes(group):6.1%}"
+        filled = f"{explanation.filled(group):6.1%}"
         first = "".join(group.caches[:1])
         rows.append([number, keeps(group), *sizes, filled, group.num_blocks, rule, first])
     if plan.num_blocks is not None:  # the groups share the blocks

@@ -102,6 +102,7 @@ class Declared:
         dtype: Dtype | None = None,
         keep: Keep = "all",
         span: int | None = None,
+        replicated: bool = False,
         group: int | None = None,
     ) -> None:
         packed_bytes, packing = None, self.serving.kv_format
@@ -118,6 +119,7 @@ class Declared:
             block_tokens=block_tokens,
             dtype=dtype or self.serving.kv_dtype,
             row_bytes=packed_bytes,
+            replicated=replicated and self.serving.dcp > 1,
             keep=keep,
             span=span,
         )

@@ -21,7 +21,7 @@ from multikv_models.families.states import (
 _ATTENTION, _STATES, _INDEXERS = range(3)
 
 # The fewest pooled rows that the indexer's kernel takes as a page.
-_INDEXER_PAGE_ROWS = 32
+_INDEXER_PAGE_ROWS, _SM120_PAGE_ROWS = 32, 64
 
 
 def declare(config: Config, declared: Declared) -> None:
@@ -37,7 +37,8 @@ def _vllm(config: Config, declared: Declared, layers: list[tuple[Layer, bool]]) 
     """
     serving = declared.serving
     pool = config.number("index_kpool", least=2)
-    block = lcm(serving.block(multiple_of=64), pool * _INDEXER_PAGE_ROWS)
+    rows = _SM120_PAGE_ROWS if serving.gpu.generation == 12 else _INDEXER_PAGE_ROWS
+    block = lcm(serving.block(multiple_of=64), pool * rows)
     latent, ring = sparse_row(config, declared), pool
     while ring < pool + serving.draft_tokens:
         ring *= 2
@@ -55,6 +56,7 @@ def _vllm(config: Config, declared: Declared, layers: list[tuple[Layer, bool]]) 
             block_tokens=ring,
             dtype="float32" if serving.exact else "bfloat16",
             keep="ring",
+            replicated=True,
         )
         declared.latent(layer, "self_attn.attn", latent, block_tokens=block)
     declared.layout = "block"

@@ -1,0 +1,1 @@
+"""A deployment as `vllm serve` states it: its flags, its defaults and its start-up log."""
