@@ -1,0 +1,62 @@
+"""What SGLang's own code does to its pools' memory, seen from the memory itself.
+
+Each row that a step writes gets a number of its own, so a page that changes between steps shows
+where its content came from.
+"""
+
+from collections.abc import Iterator, Sequence
+from itertools import count
+from typing import Any
+
+import numpy as np
+
+from multikv_contract import trace
+
+
+class Watched:
+    """A pool. Each of `buffers` has a row for each slot, and all must be moved together."""
+
+    def __init__(self, number: int, buffers: Sequence[Any], page: int) -> None:
+        self._number, self._page, self._serial = number, page, count(1)
+        self.blocks = min(len(buffer) for buffer in buffers) // page
+        self._rows = [buffer[: self.blocks * page].numpy() for buffer in buffers]
+        self._known = self._content()
+
+    def write(self, slots: Sequence[int]) -> None:
+        stamps = np.array([self._number + 8 * next(self._serial) for _ in slots], np.float32)
+        for rows in self._rows:
+            rows[slots] = stamps.reshape(-1, *[1] * (rows.ndim - 1))
+        self._known.reshape(-1)[slots] = stamps
+
+    def changes(self) -> Iterator[trace.Record]:
+        """Since the last call. A page is copied away before it is overwritten."""
+        before, now = self._known, self._content()
+        self._known = now
+        sources = {
+            int(block): self._source(before, now[block])
+            for block in np.flatnonzero((before != now).any(axis=1))
+            if block
+        }
+        while sources:
+            target = next((b for b in sources if b not in sources.values()), next(iter(sources)))
+            source = sources.pop(target)
+            if not now[target].any():
+                yield trace.Zero((target,), self._number)
+            elif source is not None:
+                yield trace.Copy(source, target, self._number)
+            else:
+                offsets = np.flatnonzero(before[target] != now[target]).tolist()
+                yield trace.Step(
+                    (), tuple((self._number, target * self._page + o) for o in offsets)
+                )
+
+    def _content(self) -> Any:
+        """Each slot's stamp, by page; -1 where its elements differ."""
+        rows = np.concatenate([each.reshape(len(each), -1) for each in self._rows], axis=1)
+        is_whole = (rows == rows[:, :1]).all(axis=1)
+        return np.where(is_whole, rows[:, 0], -1).reshape(-1, self._page)
+
+    @staticmethod
+    def _source(pages: Any, page: Any) -> int | None:
+        found = np.flatnonzero((pages == page).all(axis=1))
+        return int(found[0]) if len(found) and page.min() >= 0 else None

@@ -1,0 +1,155 @@
+"""How SGLang is launched for a case: its model's shape, its flags and its environment."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from multikv_conformance.measures import pools_of
+from multikv_contract import Options, Plan, Serving, Submit
+from multikv_contract.workload import Setting
+from multikv_reference.sizes import ceil_div, round_up
+
+# Each is the field of `ServerArgs` with that name.
+_FLAGS: dict[str, tuple[Setting, ...]] = {
+    "schedule_policy": ("lpm", "lpm", "dfs-weight", "lof", "shortest-prefill-first"),
+    "schedule_conservativeness": (0.0, 0.0, 0.3),
+    "retraction_policy": ("priority",),
+    "radix_eviction_policy": ("lfu", "slru", "priority"),
+    "enable_mixed_chunk": (True,),
+    "prefill_max_requests": (1, 2),
+    "prefill_decode_interval": (1, 3),
+    "mamba_max_states_per_path": (1, 2),
+    "disable_priority_preemption": (True,),
+}
+# Each is that variable of its environment.
+_VARIABLES: dict[str, tuple[Setting, ...]] = {
+    "SGLANG_UNIFIED_RADIX_TREE_CORE_BACKEND": ("python",),
+    "SGLANG_SWA_EVICTION_INTERVAL": (1, 16),
+    "SGLANG_OPT_RELEASE_PREFILL_SWA": (True,),
+    "SGLANG_OPT_UNIFIED_CACHE_FREE_OUT_OF_WINDOW_SLOTS": (False,),
+    "SGLANG_OPT_MAMBA_SKIP_DECODE_LOCK": (True,),
+    "SGLANG_DISABLE_OVERLAP_AFTER_PREFILL": (True,),
+    "SGLANG_RETRACT_DECODE_STEPS": (0, 20),
+}
+SETTINGS: dict[str, tuple[Setting, ...]] = {
+    **_FLAGS,
+    **_VARIABLES,
+    "page_size": (1,),
+    "chunked_prefill": (False,),
+    "mamba_radix_cache_strategy": ("no_buffer", "extra_buffer_lazy", "extra_buffer_lazy"),
+    "state_chunk_pages": (2,),
+    "track_chunks": (2, 3),
+    "speculative_algorithm": ("NGRAM",),
+    "window_pool": ("whole",),
+    "session": ("plain", "radix"),
+    "salt_as": ("extra_key",),
+    "gentle_reset": (True,),
+    "shortest_track": (True,),
+}
+# SGLang's own checks, and defaults that would outlast these requests, scaled to them.
+_ENVIRONMENT: dict[str, Setting] = {
+    "SGLANG_ENABLE_STRICT_MEM_CHECK_DURING_IDLE": True,
+    "SGLANG_ENABLE_STRICT_MEM_CHECK_DURING_BUSY": 1,
+    "SGLANG_ENABLE_TREE_CACHE_SANITY_CHECK": True,
+    "SGLANG_ENABLE_RUNNING_REQS_CHECK": True,
+    "SGLANG_SWA_EVICTION_INTERVAL": 4,
+    "SGLANG_RETRACT_DECODE_STEPS": 2,
+    "SGLANG_MAMBA_CONV_DTYPE": "float32",
+}
+_RESERVED = 16  # tokens of a context that SGLang refuses to a prompt, or that sessions add
+
+
+@dataclass(frozen=True)
+class Shape:
+    """The layers of a model. A window's `span` counts the token itself."""
+
+    full: bool
+    span: int | None
+    state_chunk: int | None
+
+
+@dataclass(frozen=True)
+class Launch:
+    """A variable of the `environment` that is None has SGLang's default."""
+
+    shape: Shape
+    flags: Mapping[str, Any]
+    environment: Mapping[str, Setting | None]
+    settings: Mapping[str, Setting]
+
+    def streams(self, request: Submit) -> bool:
+        """Whether its turns are a streaming session, which gives no logprobs of a prompt."""
+        return bool(request.turns) and request.max_hit is None and "session" not in self.settings
+
+
+def launch_of(plan: Plan, options: Options, serving: Serving) -> Launch:
+    """SGLang has one pool for each kind of layer, so windows share the widest span."""
+    settings, keeps = serving.settings, {group.keep for group in plan.groups}
+    span = max((group.span or 0 for group in plan.groups), default=0) or None
+    block, drafts = plan.groups[0].block_tokens, options.draft_tokens
+    overlaps, full = serving.steps_in_flight > 1, keeps != {"window"}
+    strategy = settings.get("mamba_radix_cache_strategy", "extra_buffer")
+    unbuffered = "state" in keeps and strategy == "no_buffer"
+    page = 1 if unbuffered or not full else int(settings.get("page_size", block))
+    chunk = block * int(settings.get("state_chunk_pages", 1))
+    shape = Shape(full, span and max(2, span), chunk if "state" in keeps else None)
+    step = round_up(options.step_tokens // serving.steps_in_flight, shape.state_chunk or page)
+    flags: dict[str, Any] = {
+        "page_size": page,
+        "context_length": options.max_len + _RESERVED + drafts,
+        "chunked_prefill_size": step if settings.get("chunked_prefill", True) else -1,
+        "max_prefill_tokens": step,
+        "max_running_requests": serving.max_requests,
+        "disable_radix_cache": not options.prefix_caching,
+        "disable_overlap_schedule": unbuffered or not overlaps,
+        "enable_streaming_session": full,
+        "enable_session_radix_cache": settings.get("session") == "radix" and full,
+        **{name: settings[name] for name in _FLAGS if name in settings},
+    }
+    if not options.prefix_caching:
+        flags.pop("schedule_policy", None)
+    if serving.priorities and flags.get("schedule_policy") != "dfs-weight":
+        flags["enable_priority_scheduling"] = flags["schedule_low_priority_values_first"] = True
+        flags["priority_scheduling_preemption_threshold"] = 0
+    else:
+        flags.pop("retraction_policy", None)
+    if drafts:
+        flags["speculative_algorithm"] = settings.get("speculative_algorithm", "EAGLE")
+        flags["speculative_num_steps"], flags["speculative_num_draft_tokens"] = drafts, drafts + 1
+        flags["speculative_eagle_topk"] = 1
+    if shape.state_chunk:
+        is_lazy = strategy == "extra_buffer_lazy"
+        flags["mamba_radix_cache_strategy"] = "extra_buffer" if is_lazy > overlaps else strategy
+        steps = 1 if "shortest_track" in settings else 2
+        interval = chunk * int(settings.get("track_chunks", 1))
+        flags["mamba_track_interval"] = round_up((drafts + 1) * steps, interval)
+    environment = dict.fromkeys(_VARIABLES) | _ENVIRONMENT
+    environment |= {name: settings[name] for name in _VARIABLES if name in settings}
+    flags |= _pool_sizes(plan, shape, flags, environment, settings)
+    settings = settings if full else {**settings, "session": "plain"}
+    return Launch(shape, flags, environment, settings)
+
+
+def _pool_sizes(
+    plan: Plan,
+    shape: Shape,
+    flags: Mapping[str, Any],
+    environment: Mapping[str, Any],
+    settings: Mapping[str, Setting],
+) -> dict[str, Any]:
+    """Each pool holds as many of the longest requests as the plan's does, and its spare blocks."""
+    pool, page = pools_of(plan)[0], flags["page_size"]
+    requests, spare = divmod(pool.num_blocks - 1, pool.need)
+    requests, ahead = min(max(requests, 1), 16), 2 * flags.get("speculative_num_draft_tokens", 0)
+    longest = round_up(flags["context_length"] + ahead, page) + page
+    tokens = requests * longest + spare * page
+    sizes: dict[str, Any] = {"max_total_tokens": tokens}
+    if shape.span and shape.full:
+        step = flags["chunked_prefill_size"] if flags["chunked_prefill_size"] > 0 else longest
+        late = environment["SGLANG_SWA_EVICTION_INTERVAL"] + ahead
+        window = round_up(shape.span + 2 * step + late, page) + 2 * page
+        share = 1 if "window_pool" in settings else (requests * window + spare * page) / tokens
+        sizes["swa_full_tokens_ratio"] = min(1.0, share + 0.5 / tokens)
+    if shape.state_chunk:
+        sizes["max_mamba_cache_size"] = 5 * (requests + ceil_div(spare, 3)) + spare % 3
+    return sizes
