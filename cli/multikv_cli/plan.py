@@ -54,46 +54,48 @@ def plan(
     or take its place: multikv plan vllm serve MODEL ... --memory 40GiB
     """
     source, stated = read_source(file), Stated.of(flags)
-    subject, agrees = (
-        _from_log(source, stated, log, as_json) if log else (subject_of(source, stated), True)
-    )
+    if log:
+        subject, agrees = _from_log(source, stated, log, as_json)
+    else:
+        subject, agrees = subject_of(source, stated), True
     case = Case(source=backend, topology=subject.case.topology, options=subject.case.options)
     notes = _notes(subject, backend, flags["ignored"])
     every = flags["stage"] is None and not as_json
     others = [each for each in each_stage(case.options) if every and each != case.options]
     with closing(load_candidate(("--backend", backend))) as candidate:
-        stages = []
-        for options in (case.options, *others):
-            try:
-                stages.append(_explained(replace(case, options=options), candidate))
-            except PlanRefused as refusal:
-                if as_json:
-                    click.echo(case_text(replace(case, expect=plan_answer(refusal))), nl=False)
-                reason = _reason(refusal, Trial(case, candidate), subject)
-                raise type(refusal)(printable(f"{file}: {refusal.code}: {reason}")) from None
+        trial = Trial(case, candidate)
+        try:
+            stages = [
+                _explained(replace(case, options=o), candidate) for o in (case.options, *others)
+            ]
+        except PlanRefused as refusal:
+            if as_json:
+                click.echo(case_text(replace(case, expect=plan_answer(refusal))), nl=False)
+            reason = _reason(refusal, trial, subject)
+            raise type(refusal)(printable(f"{file}: {refusal.code}: {reason}")) from None
         explanation, index = stages[0]
-        with Trial(case, candidate).judging("index"):  # each of these asks the backend's index
+        with trial.judging("index"):  # each of these asks the backend's index
             page = plan_page(explanation, index, notes) if html else ""
             text = "" if as_json else plan_text(stages, notes)
-            expect = (
-                plan_answer(explanation.plan) | {"index": index_answer(index)} if as_json else None
-            )
+            indexed = {"index": index_answer(index)} if as_json else {}
     if html:
         write_atomically(html, page)
     if as_json:
         check_integers(explanation.plan, file)
-        text = json_text(to_json(case) | {"expect": expect})
-    click.echo(text)
-    if as_json:
-        beside = [
-            f"{name}: {line}"
-            for name, line in notes.figures + notes.settings
-            if name in ("not modelled", "ignored")
-        ]
-        for warning in (*explanation.warnings(), *beside):
-            click.echo(printable(f"Warning: {warning}"), err=True)
+        click.echo(json_text(to_json(case) | {"expect": plan_answer(explanation.plan) | indexed}))
+        _warn(explanation, notes)
+    else:
+        click.echo(text)
     if not agrees:
         raise SystemExit(1)
+
+
+def _warn(explanation: Explanation, notes: Notes) -> None:
+    """What the text would say of the figures, beside JSON."""
+    rows = notes.figures + notes.settings
+    said = [f"{name}: {line}" for name, line in rows if name in ("not modelled", "ignored")]
+    for warning in (*explanation.warnings(), *said):
+        click.echo(printable(f"Warning: {warning}"), err=True)
 
 
 def _from_log(source: Source, typed: Stated, file: BinaryIO, as_json: bool) -> tuple[Input, bool]:

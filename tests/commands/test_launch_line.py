@@ -103,6 +103,8 @@ def test_block_steps_and_checkpoints(case, flags, block, checkpoints):
     [
         "model --tensor-parallel-size 2 --max-model-len 8K --kv-cache-dtype fp8",
         "vllm serve model -tp=2 --max_model_len 8192 --kv-cache-dtype=fp8_e4m3 --port 80 -O3",
+        "python3 -m vllm.entrypoints.openai.api_server --model model -tp 2 --max-len 8k"
+        " --kv-dtype fp8",
         "model A=b vllm serve org/other --tensor-parallel 2 --max-len 8k --kv-dtype fp8 '\\'",
         "'vllm serve --model model -tp 2 --api-key a b --max-model-len 8.192k --kv-dtype fp8'",
         "model --tp 2 --kv-dtype fp8 --hf-overrides.max_position_embeddings 8192 -cc.mode=3"
@@ -128,6 +130,7 @@ def test_ignored_flags_are_listed_without_their_values(run):
         ("model --attention-backend CUTLASS_MLA", "--attention-backend: changes"),
         ("VLLM_PP_LAYER_PARTITION=1,3 vllm serve model", "VLLM_PP_LAYER_PARTITION: changes"),
         ("model --gpu-memory-utilization 0.9", "--gpu-memory-utilization: is not modelled"),
+        ("model --engine vllm.cpp --gpu A100", "--gpu: applies only to --engine vllm"),
         ("model --max-model-lne 5", "No such option"),
         ("model --tp 2 -tp 4", "says otherwise"),
         ("model --kv-cache-dtype octave_k3v4", "--kv-cache-dtype: octave_k3v4 is not modelled"),

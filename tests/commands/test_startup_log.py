@@ -34,6 +34,7 @@ PASTED = {
     "a rank with more": CLEAN + "(Worker_TP1 pid=9) Available KV cache memory: 6.4 GiB\n",
     "windows": CLEAN.replace("\n", "\r\n"),
     "powershell": CLEAN.replace("\n", "\r\n").encode("utf-16"),
+    "from a web page": CLEAN.replace(" ", "\N{NO-BREAK SPACE}"),
     "a stray byte": b"\xe2\x96\n" + CLEAN.encode(),
     "other lines": CLEAN.replace("\n", "\n" + NOISE),
     "settings last": "\n".join(LINES[2:] + LINES[:2]),
@@ -103,6 +104,15 @@ def test_each_stage_has_its_own_memory(explain):
 def test_the_size_after_warm_up_is_the_one_that_counts(explain):
     measured = "Memory after warmup: 1.0 GiB free; 299 KV cache blocks (5.98 GiB) fit within the"
     assert explain(CLEAN.replace("5.98", "7.1") + measured).exit_code == 0
+
+
+def test_a_refusal_that_is_wrapped_or_cut_short(explain):
+    refusal = (
+        "max seq len (131072),\n(1.38 GiB KV cache is needed, which is larger than the available\n"
+        "KV cache memory (1.0 GiB)."
+    )
+    result = explain("\n".join([*LINES[:2], refusal]))
+    assert (result.exit_code, "they agree" in result.output) == (1, True)
 
 
 def test_a_start_with_no_memory_left(explain):

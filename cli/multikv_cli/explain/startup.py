@@ -62,11 +62,8 @@ class Comparison:
         low, high = self.sizing.outcome(-slack), self.sizing.outcome(slack)
         if not isinstance(low, Refused) or abs(low.needed - logged.needed) > _ROUNDING:
             return False
-        return (
-            low.longest
-            <= logged.longest
-            <= (high.longest if isinstance(high, Refused) else high.max_len)
-        )
+        most = high.longest or 0 if isinstance(high, Refused) else high.max_len
+        return logged.longest is None or (low.longest or 0) <= logged.longest <= most
 
     def logged_blocks(self) -> range | None:
         """The numbers of blocks that give exactly the logged capacity, if any does."""

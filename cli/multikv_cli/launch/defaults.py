@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from multikv_cli.launch.flags import AUTO, Stated
@@ -16,7 +16,7 @@ from multikv_contract.limits import MAX_INTEGER, MAX_TOKENS
 from multikv_models.declare import Declaration, declare_served, language_model
 from multikv_models.drafter import PROJECTING
 from multikv_models.families.declared import Declared
-from multikv_models.families.release import MODELLED, Release
+from multikv_models.families.release import MODELLED
 from multikv_models.source import Source
 from multikv_optimized import OptimizedBackend
 
@@ -26,33 +26,42 @@ _DECLARED = (
 )
 
 
+_VLLM_ONLY = (
+    *("vllm_version", "gpu", "num_gpu_blocks_override", "max_num_batched_tokens", "max_num_seqs"),
+    *("performance_mode", "async_scheduling", "async_scheduling_depth", "enable_chunked_prefill"),
+)
+
+
 def from_config(source: Source, stated: Stated) -> Input:
     speculation = read_speculation(stated)
     engine = "vllm.cpp" if stated.values.get("policy") == "published" else "vllm"
     given = {"engine": engine, **stated.values, "draft_tokens": speculation.tokens}
-    if speculation.drafter and given["engine"] != "vllm":
-        raise BadInput("with a separate drafter needs --engine vllm", "--speculative-config")
+    if given["engine"] != "vllm":
+        for key in filter(given.__contains__, _VLLM_ONLY):
+            raise BadInput("applies only to --engine vllm", stated.flag(key))
+        if speculation.drafter:
+            raise BadInput("with a separate drafter needs --engine vllm", "--speculative-config")
     config = _overridden(source.fields, given.get("hf_overrides", {}))
     asked = {key: given[key] for key in _DECLARED if key in given}
     try:
         name = printable(source.name) or "model"
         declaration, declared = declare_served(config, name, asked, speculation.drafter)
     except BadInput as error:
-        if error.field in _DECLARED and (error.field in stated.flags or error.field not in config):
+        ours = error.field in stated.flags or error.field not in config
+        if error.field in _DECLARED and ours and not error.file:
             raise BadInput(error.cause, stated.flag(error.field)) from None
         raise
-    caching = declaration.prefix_caching
-    defaults = {
-        "prefix_caching": caching,
-        "checkpoint_blocks": declaration.checkpoint_blocks * caching,
-    }
     layers = language_model(config).number("num_hidden_layers", _layers(declaration))
+    case_of = partial(planned, declaration.topology, layers=layers)
+    caching = declaration.prefix_caching
+    values = {"checkpoint_blocks": declaration.checkpoint_blocks * caching} | given
+    values["prefix_caching"] = caching
     assumed = [*source.assumptions, *declaration.assumptions]
     assumed.append(f"the model's own limit is {declaration.max_len:,} tokens")
     if given["engine"] != "vllm":
-        defaults["max_len"] = min(declaration.max_len, DEFAULT_MAX_LEN)
-        return Input(planned(declaration.topology, defaults | given, layers), tuple(assumed))
-    release, values = declared.serving.release, defaults | given
+        values.setdefault("max_len", min(declaration.max_len, DEFAULT_MAX_LEN))
+        return Input(case_of(values), tuple(assumed))
+    release = declared.serving.release
     if given.get("max_len", AUTO) == AUTO:
         values["max_len"] = min(declaration.max_len, MAX_TOKENS)
     if "step_tokens" not in given:
@@ -62,14 +71,25 @@ def from_config(source: Source, stated: Stated) -> Input:
         assumed.append(f"tokens in flight: {steps} x max-num-batched-tokens {batch:,}")
     if not caching and "prefix_caching" not in given:
         assumed.append("prefix caching off: this release's default for a model with states")
-    served = planned(
-        declaration.topology, {"layout": declaration.layout, **values, "policy": "vllm"}, layers
-    )
-    with suppress(PlanRefused):  # the plan itself will say why
-        values |= _from_blocks(served, given, release, assumed)
     if values.get("policy", "vllm") == "vllm":
         values.setdefault("layout", declaration.layout)
-    case = planned(declaration.topology, values, layers)
+    layout = given["layout"] if given.get("layout") in ("block", "layer") else declaration.layout
+
+    def sizing() -> Sizing:
+        """Under any policy, the memory and the length are those that vLLM's would find."""
+        served = case_of(values | {"policy": "vllm", "layout": layout})
+        return Sizing.of(OptimizedBackend(), served, release)
+
+    with suppress(PlanRefused):  # the plan itself will say why
+        if {"num_gpu_blocks_override", "memory_after_block_0"} & given.keys():
+            values |= _memory_in_blocks(sizing(), given)
+        if "memory_bytes" not in values:
+            assumed.append(f"memory {DEFAULT_MEMORY >> 30} GiB: give --memory or --log for yours")
+        fitted = given.get("max_len", None if "memory_bytes" in values else AUTO) == AUTO
+        if fitted and 0 < (longest := sizing().longest()) < values["max_len"]:
+            values["max_len"] = longest
+            assumed.append(f"max-len {longest:,}: the longest that fits, as --max-model-len auto")
+    case = case_of(values)
     unmodelled = [*declaration.unmodelled, *_unmodelled(case, declared, speculation)]
     return Input(case, tuple(assumed), tuple(unmodelled), release)
 
@@ -86,34 +106,13 @@ def _layers(declaration: Declaration) -> int:
     return 1 + max(cache.layer for cache in declaration.topology.caches if not cache.draft)
 
 
-def _from_blocks(
-    case: Case, given: Mapping[str, Any], release: Release, assumed: list[str]
-) -> dict[str, Any]:
-    """The memory and the length, where they follow from the size of a block."""
-    counted = "num_gpu_blocks_override" in given or "memory_after_block_0" in given
-    unstated = not counted and "memory_bytes" not in given
-    fitted = given.get("max_len") == AUTO or (unstated and "max_len" not in given)
-    found: dict[str, Any] = {}
-    if unstated:
-        assumed.append(f"memory {DEFAULT_MEMORY >> 30} GiB: give --memory or --log for yours")
-    if not (counted or fitted) or case.options.layout == "pools":
-        return {"max_len": case.options.max_len}
-    sizing = Sizing.of(OptimizedBackend(), case, release)
-    if counted:
-        if blocks := given.get("num_gpu_blocks_override"):
-            memories = [min(blocks * width, MAX_INTEGER) or 1 for width in sizing.block_bytes()]
-        else:
-            memories = [given["memory_bytes"] + sizing.held_back(plan) for plan in sizing.plans]
-        found = {"memory_bytes": memories[0], "stage_memories": tuple(memories)}
-        pipeline = case.options.pipeline and replace(
-            case.options.pipeline, memory_bytes=tuple(memories)
-        )
-        options = replace(case.options, memory_bytes=memories[0], pipeline=pipeline)
-        sizing = replace(sizing, case=replace(case, options=options))
-    if fitted and 0 < (longest := sizing.longest()) < case.options.max_len:
-        assumed.append(f"max-len {longest:,}: the longest that fits, as with --max-model-len auto")
-        found["max_len"] = longest
-    return found
+def _memory_in_blocks(sizing: Sizing, given: Mapping[str, Any]) -> dict[str, Any]:
+    """Each stage's memory, from a number of blocks, or from what is left after block 0."""
+    if blocks := given.get("num_gpu_blocks_override"):
+        memories = [min(blocks * width, MAX_INTEGER) or 1 for width in sizing.block_bytes()]
+    else:
+        memories = [given["memory_bytes"] + sizing.held_back(plan) for plan in sizing.plans]
+    return {"memory_bytes": memories[0], "stage_memories": tuple(memories)}
 
 
 def _unmodelled(case: Case, declared: Declared, speculation: Speculation) -> Iterator[str]:

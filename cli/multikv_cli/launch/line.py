@@ -62,6 +62,9 @@ class _Line:
         return [*self.kept, *objects, "--", *(self.paths or self.models[:1])]
 
     def sort(self, words: list[str]) -> None:
+        for place, word in enumerate(words):
+            if word.startswith("vllm.entrypoints.") and words[place - 1] == "-m":
+                words[max(place - 2, 0) : place + 1] = ["vllm", "serve"]
         launched = any(words[n : n + 2] == ["vllm", "serve"] for n in range(len(words)))
         while words:
             word = words.pop(0)

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, BinaryIO
+from unicodedata import normalize
 
 import click
 
@@ -85,7 +86,7 @@ def read_log(file: BinaryIO, typed: Stated) -> Log:
         if len(data) > MAX_TEXT_BYTES:
             raise BadInput(f"is larger than the limit of {MAX_TEXT_BYTES >> 20} MiB")
         text = data.decode(json.detect_encoding(data), "replace").replace("\r", "\n")
-        return _read(_last_start(_COLOUR.sub("", text)), typed)
+        return _read(_last_start(_COLOUR.sub("", normalize("NFKC", text))), typed)
     except BadInput as error:
         raise error.in_file(str(getattr(file, "name", "the log"))) from None
 
@@ -105,11 +106,10 @@ def _last_start(text: str) -> str:
 def _read(text: str, typed: Stated) -> Log:
     arguments = dict(_arguments(text))
     settings = _settings(text, arguments)
-    outcome = _outcome(text, (Stated.of(settings) | typed).values.get("max_len"))
-    exact = {"memory_bytes", "num_gpu_blocks_override"} & (
-        Stated.of(settings) | typed
-    ).values.keys()
-    memory = {} if exact else _memory(text, outcome, settings.get("pipeline_parallel_size", 1))
+    known = (Stated.of(settings) | typed).values
+    outcome = _outcome(text, known.get("max_len"))
+    exact = "memory_bytes" in known or "num_gpu_blocks_override" in known
+    memory = {} if exact else _memory(text, outcome, known.get("pipeline_parallel_size", 1))
     if _NO_MEMORY.search(text) and not outcome:
         raise OutOfMemory(
             "vLLM had no memory left for the cache: the weights and activations took it all"
@@ -135,12 +135,14 @@ def _read(text: str, typed: Stated) -> Log:
         unmodelled.append("settings that the log does not show, for it lacks 'non-default args'")
     if "vllm_version" not in {*settings, *typed.values}:
         unmodelled.append("the release, which the log does not name; give --vllm-version")
+    # A size that is typed with our own --memory is most likely copied from a log.
+    rounded = not exact or typed.flags.get("memory_bytes") == "--memory"
     block = re.search(r"Setting attention block size to (\d{1,10}) tokens", text)
     return Log(
         Stated.of(settings) | Stated(memory) | typed,
         outcome,
         int(block[1]) if block else None,
-        rounded=not {"kv_cache_memory_bytes", "num_gpu_blocks_override"} & {*settings},
+        rounded=rounded,
         after_warm_up=bool(_AFTER_WARM_UP.search(text)),
         unmodelled=tuple(unmodelled),
     )
@@ -167,6 +169,8 @@ def _settings(text: str, arguments: dict[str, object]) -> dict[str, Any]:
     for name, pattern in _SETTINGS:
         if match := re.search(pattern, text):
             found[name] = _SWITCHED.get(match[1], match[1])
+    if "max_num_batched_tokens" in arguments:  # the line that repeats it may be a draft model's
+        found["max_num_batched_tokens"] = arguments["max_num_batched_tokens"]
     if drafts := _DRAFTS.search(text):
         asked = found.get("speculative_config")
         resolved = {
@@ -194,7 +198,8 @@ def _outcome(text: str, max_len: int | None) -> Started | Refused | None:
     """Data-parallel engines each log a capacity: this is the least."""
     if (refusal := _REFUSAL.search(text)) and _number(refusal[1]):
         needed, available = float(refusal[2]), float(refusal[3])
-        return Refused(_number(refusal[1]), needed, available, _number(refusal[4] or "0"))
+        longest = _number(refusal[4]) if refusal[4] else None
+        return Refused(_number(refusal[1]), needed, available, longest)
     tokens = min(map(_number, _CAPACITY.findall(text)), default=None)
     times = [(float(each), _number(length)) for length, each in _CONCURRENCY.findall(text)]
     concurrency, max_len = min(times, default=(None, max_len))

@@ -32,12 +32,13 @@ class Refused:
     max_len: int
     needed: float
     available: float
-    longest: int
+    longest: int | None
 
     def __str__(self) -> str:
+        longest = f", and the longest that fits is {self.longest:,}" if self.longest else ""
         return (
             f"no start: {self.max_len:,} tokens need {self.needed:.2f} GiB,"
-            f" {self.available:.2f} GiB is available, and the longest that fits is {self.longest:,}"
+            f" {self.available:.2f} GiB is available{longest}"
         )
 
 
