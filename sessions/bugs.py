@@ -4,6 +4,7 @@ import nox
 
 from sessions.environment import python
 from sessions.llama_cpp import fetch_llama_cpp, use_llama_cpp
+from sessions.sglang import install_sglang
 from sessions.vllm import install_vllm
 
 
@@ -20,3 +21,10 @@ def llama_cpp_bugs(session: nox.Session) -> None:
     release = fetch_llama_cpp(session)
     use_llama_cpp(session, release)
     python(session, "-m", "real_bugs", "llama_cpp", str(release), *session.posargs)
+
+
+@nox.session
+def sglang_bugs(session: nox.Session) -> None:
+    """Put fixed bugs back into a copy of SGLang, or `-- NUMBER...`, and see which are caught."""
+    release, *imports = install_sglang(session)
+    python(session, "-m", "real_bugs", "sglang", str(release), *session.posargs, imports=imports)
