@@ -1,8 +1,9 @@
-// A rollback succeeds with a wrong state when the drafts shared a batch with longer prompts.
+// A rollback succeeds with a wrong state when the drafts shared a batch with two prompts.
 //
-// The prompts of sequences 0 and 2 go on in a second micro-batch. To make their cells adjacent,
-// llama_memory_recurrent::find_slot moves the cell of sequence 1. Its newest state moves along, but
-// not its snapshots, and seq_rm still accepts the rollback.
+// The prompts run in a second micro-batch. To make their cells adjacent,
+// llama_memory_recurrent::find_slot moves the cell of the sequence with the drafts. Its newest state
+// moves along, but neither its snapshots nor its rs_max, so seq_rm goes by an earlier sequence's.
+// The batches are in llama-server's order.
 //
 //   c++ -std=c++17 rollback_after_cells_moved.cpp -Iinclude -Iggml/include -Lbuild/bin -lllama -lggml -o repro
 //   LD_LIBRARY_PATH=build/bin ./repro MODEL.gguf
@@ -27,8 +28,8 @@ static void require(bool ok, const char *what) {
 static llama_context *new_context() {
     llama_context_params params = llama_context_default_params();
     params.n_ctx = 1024;
-    params.n_seq_max = 4;
-    params.kv_unified = true;
+    params.n_seq_max = 4;  // as in llama-server -np 4 --spec-type draft-mtp
+    params.kv_unified = false;
     params.n_rs_seq = 3;
     params.type_k = params.type_v = GGML_TYPE_F32;  // only to keep rounding out of the comparison
     params.flash_attn_type = LLAMA_FLASH_ATTN_TYPE_DISABLED;
@@ -70,15 +71,20 @@ static float error(const Logits &logits, int pos) {
     return most;
 }
 
-// In the control the prompts are as long as the drafts, so there is one micro-batch.
+// The control has one prompt beside the drafts, not two.
 static float run(bool control) {
     llama_context *ctx = new_context();
+    llama_memory_t memory = llama_get_memory(ctx);
     require(llama_n_rs_seq(ctx) > 0, "the model does not support n_rs_seq");
-    decode(ctx, {{0, 0, 10, 1}, {1, 0, 10, 0}, {2, 0, 10, 2}});
-    const int end = control ? 14 : 18;
-    decode(ctx, {{0, 10, end, 1}, {1, 10, 11, 0}, {1, 11, 14, 3}, {2, 10, end, 2}});  // three drafts
-    if (!llama_memory_seq_rm(llama_get_memory(ctx), 1, 11, -1)) return 0;  // to refuse is right
-    Logits logits = decode(ctx, {{1, 11, 12, 0}});
+    decode(ctx, {{0, 0, 10, 1}});
+    decode(ctx, {{2, 0, 10, 0}});
+    decode(ctx, {{1, 0, 10, 2}});
+    decode(ctx, {{1, 10, 14, 2}});  // an earlier request verifies three drafts, and ends
+    llama_memory_seq_rm(memory, 1, -1, -1);
+    // A token and three drafts, then the prompts.
+    decode(ctx, {{2, 10, 11, 0}, {2, 11, 14, 3}, {0, 10, 30, 1}, {1, 0, control ? 0 : 20, 2}});
+    require(llama_memory_seq_rm(memory, 2, 11, -1), "the rollback was refused");
+    Logits logits = decode(ctx, {{2, 11, 12, 0}});
     llama_free(ctx);
     return error(logits, 11);
 }

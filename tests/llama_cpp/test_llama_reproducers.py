@@ -16,6 +16,7 @@ MODELS = {
     "window_purged_by_dry_run": (["window128"], "lfm2"),
     "fork_after_rollback": (HYBRIDS, "window"),
     "rollback_after_cells_moved": (HYBRIDS, "window"),
+    "rollback_refused": (HYBRIDS, "window"),
     "queued_copy": ([*HYBRIDS, "deepseek", "window"], None),
 }
 
@@ -36,10 +37,9 @@ def test_the_fault_shows_and_the_control_is_exact(llama_source, llama_shim, tmp_
     models, other = MODELS[program.stem]
     for name in models:
         done = run(name)
-        print(name, done.stdout)
         errors = re.findall(r"error (\S+), control (\S+)", done.stdout)
         assert done.returncode == 1, done.stderr
-        assert errors
+        assert errors or done.stdout == "rollback refused, control done\n"
         assert all(float(fault) > 0.01 and float(control) < 1e-4 for fault, control in errors)
     if other:
         assert run(other).returncode == 2
