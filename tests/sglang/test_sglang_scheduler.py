@@ -3,4 +3,4 @@ from multikv_conformance.runner.explore import Exploration
 
 def test_generated_workloads_pass(candidate):
     seen = Exploration(candidate, "exact", 0).workloads(5).seen
-    assert seen["steps"] and seen["hits"] and seen["overlapped steps"]
+    assert min(seen["hits"], seen["overlapped steps"]) > 0
