@@ -6,8 +6,14 @@ from multikv_conformance.files import json_text
 from multikv_conformance.trace.lines import RECORD
 from multikv_contract import Case, Topology
 from multikv_contract.formats import json_schema
+from multikv_contract.sequences import SequenceCase
 
-_FORMATS: dict[str, type] = {"topology": Topology, "case": Case, "trace": RECORD}
+_FORMATS: dict[str, type] = {
+    "topology": Topology,
+    "case": Case,
+    "trace": RECORD,
+    "sequences": SequenceCase,
+}
 
 
 @click.command()

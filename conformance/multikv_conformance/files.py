@@ -9,6 +9,7 @@ from multikv_conformance.interrupts import held_interrupts
 from multikv_conformance.machine import MachineError
 from multikv_contract import Case
 from multikv_contract.formats import to_json
+from multikv_contract.sequences import SequenceCase
 
 _WIDTH = 120
 _dumps = json.JSONEncoder(check_circular=False).encode
@@ -50,7 +51,7 @@ def _replace(target: Path, data: bytes) -> None:
         temporary.unlink(missing_ok=True)
 
 
-def case_text(case: Case) -> str:
+def case_text(case: Case | SequenceCase) -> str:
     """The text of a .json golden file."""
     return json_text(to_json(case)) + "\n"
 

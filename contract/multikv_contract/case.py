@@ -170,7 +170,7 @@ class Case(Record):
             raise BadInput(cause, "workload.actions")
 
 
-def event_tokens(events: Iterable[Event]) -> Iterator[tuple[int, ...]]:
+def event_tokens(events: Iterable[object]) -> Iterator[tuple[int, ...]]:
     """The tokens of each prompt and each chunk."""
     for event in events:
         if isinstance(event, Admit):

@@ -17,6 +17,7 @@ from multikv_contract.case import Case
 from multikv_contract.errors import BadInput, suggestion
 from multikv_contract.fields import FORMAT_VERSION
 from multikv_contract.json_text import parse_json, read_json, read_text, within_memory
+from multikv_contract.sequences import SequenceCase
 from multikv_contract.topology import KvCache, Topology
 
 __all__ = ["from_json", "read_cases", "read_topology", "to_json"]
@@ -41,6 +42,20 @@ def read_topology(path: str | PathLike[str]) -> Topology:
 
 def read_cases(path: str | PathLike[str]) -> dict[str, Case]:
     """The cases of a golden file, each under its place: `file`, or `file:line` in a .jsonl."""
+    return _read_cases(path, lambda value: from_json(Case, value))
+
+
+def read_any_cases(path: str | PathLike[str]) -> dict[str, Case | SequenceCase]:
+    """As `read_cases`, and a case that names a checkpoint is a life cycle of sequences."""
+
+    def read(value: object) -> Case | SequenceCase:
+        names_checkpoint = isinstance(value, dict) and {"checkpoint", "setup"} & value.keys()
+        return from_json(SequenceCase, value) if names_checkpoint else from_json(Case, value)
+
+    return _read_cases(path, read)
+
+
+def _read_cases(path: str | PathLike[str], read: Callable[[object], T]) -> dict[str, T]:
     whole, suffix = read_text(Path(path)), Path(path).suffix.lower()
     texts = {str(path): whole}
     # A pipe has no suffix, so its first line tells.
@@ -54,7 +69,7 @@ def read_cases(path: str | PathLike[str]) -> dict[str, Case]:
     cases = {}
     for place, text in texts.items():
         try:
-            cases[place] = from_json(Case, parse_json(text))
+            cases[place] = read(parse_json(text))
         except BadInput as error:
             raise error.in_file(place) from None
     return cases
@@ -62,7 +77,7 @@ def read_cases(path: str | PathLike[str]) -> dict[str, Case]:
 
 def from_json(kind: type[T], value: object) -> T:
     """A JSON value as one of the contract's types, or `BadInput` about its first fault."""
-    if kind in (Topology, Case):
+    if kind in (Topology, Case, SequenceCase):
         check_version(value, "multikv")
     if kind is Case and isinstance(value, dict) and "topology" in value:
         check_version(value["topology"], "topology.multikv")

@@ -1,7 +1,9 @@
 """A candidate: the backend under judgement, and what it claims to do."""
 
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast, get_args
 
 from multikv_conformance.declared import LIMITS, OPTIONAL_COUNTS, OWN_CHOICES, within
@@ -26,12 +28,15 @@ from multikv_contract import (
     Unsupported,
     trace,
 )
+from multikv_contract.sequences import Sequences, Setup
+from multikv_contract.workload import Setting
 from multikv_reference import ReferenceBackend
 from multikv_reference.scheduler import ListScheduler
 
 if TYPE_CHECKING:
     from torch import Tensor
 
+Workaround = Callable[[Sequences, str, Setup], Sequences]  # the second is the checkpoint's name
 REFERENCE = ReferenceBackend()
 METHODS: dict[Level, str] = {
     "plan": "plan",
@@ -71,7 +76,7 @@ class Completed:
     def __init__(self, part: Any, name: str) -> None:
         self.part, self._name = part, name
         has = [level for level, method in METHODS.items() if hasattr(part, method)]
-        has += ["forward"] if has else []
+        has += ["forward"] if has or hasattr(part, "sequences") else []
         has += ["allocate"] if hasattr(part, "scheduler") else []
         self.levels: tuple[Level, ...] = tuple(getattr(part, "levels", has))
         limits = getattr(part, "limits", ())
@@ -93,6 +98,11 @@ class Completed:
     def schedules(self) -> bool:
         """Whether its allocate level is a scheduler. Later levels then use the reference's."""
         return "allocate" in self.levels and hasattr(self.part, "scheduler")
+
+    @property
+    def shows_only_logits(self) -> bool:
+        """Whether its forward level is a whole engine, which is given life cycles."""
+        return "forward" in self.levels and hasattr(self.part, "sequences")
 
     @property
     def offer(self) -> Offer:
@@ -133,6 +143,9 @@ class Completed:
 
     def store(self, topology: Topology, plan: Plan, index: Index, memory: "Tensor") -> Store:
         return self._source("store").store(topology, plan, index, memory)
+
+    def sequences(self, folder: Path, setup: Setup) -> Sequences:
+        return cast(Sequences, self.part.sequences(folder, setup))
 
     def _inside_limits(self, options: Options) -> Options:
         caches = options.prefix_caching and "no_prefix_caching" not in self.limits
@@ -203,12 +216,23 @@ class Candidate:
     def implies_forward(self) -> bool:
         """Whether it has that level only because multikv's models can run over its parts."""
         part = self.backend.part
-        return not getattr(part, "runs_models", hasattr(part, "levels"))
+        is_own = getattr(part, "runs_models", hasattr(part, "levels"))
+        return not (is_own or self.backend.shows_only_logits)
 
     @property
     def stopped(self) -> bool:
         """Whether its process has ended, so that every further check is a skip."""
         return bool(getattr(self.backend.part, "stopped", False))
+
+    @property
+    def settings(self) -> Mapping[str, Sequence[Setting]]:
+        """The engine's own, each with the values to try."""
+        return getattr(self.backend.part, "settings", {})
+
+    @property
+    def workarounds(self) -> Mapping[str, Workaround]:
+        """An adapter of ours may steer a life cycle round each known failure of its engine."""
+        return getattr(self.backend.part, "workarounds", {})
 
     def is_slow(self, level: Level) -> bool:
         return self.slow or (self.backend.traits.interpreted and level in ("store", "forward"))

@@ -18,6 +18,7 @@ from multikv_optimized import OptimizedBackend, available_paths
 ENTRY_POINTS = "multikv.backends"
 _BUILT_IN = {
     "reference:scheduler": "multikv_conformance.backends.candidate:ScheduledReference",
+    "llama.cpp": "multikv_conformance.backends.llama_cpp:LlamaCppBackend",
     "sglang": "multikv_conformance.backends.sglang:SglangBackend",
     "vllm": "multikv_conformance.backends.vllm:VllmBackend",
 }
@@ -64,7 +65,7 @@ def _backend(name: str) -> object:
         blame_machine(words)
         cause = f"{name!r} cannot be loaded: {words}{_place(error)}"
         raise BadInput(cause, "--backend") from None
-    methods = [*METHODS.values(), "scheduler"]
+    methods = [*METHODS.values(), "scheduler", "sequences"]
     if not any(hasattr(backend, method) for method in methods):
         cause = f"{name!r} has none of the methods {', '.join(methods)}"
         raise BadInput(cause, "--backend")

@@ -7,18 +7,20 @@ import re
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import MISSING, fields, replace
+from dataclasses import replace
 from itertools import islice, pairwise
-from typing import Any, TypeVar
+from typing import Any
 
+from multikv_conformance.cases import sequences
+from multikv_conformance.cases.reductions import defaulted, shorter, smaller_event, without_some
 from multikv_conformance.declared import part_of
 from multikv_conformance.measures import memory_for, pools_of, without_memory_limit
-from multikv_conformance.verdict.finding import Finding, Mismatch
-from multikv_contract import Admit, BadInput, Batch, Case, Event, Level, MultikvError, Submit
+from multikv_conformance.verdict.finding import AnyCase, Finding, Mismatch
+from multikv_contract import BadInput, Batch, Case, Event, Level, MultikvError, Submit
+from multikv_contract.sequences import SequenceCase
 from multikv_reference.plan import plan as plan_of
 
-T = TypeVar("T")
-FailureOf = Callable[[Case, Level], Mismatch | None]
+FailureOf = Callable[[AnyCase, Level], Mismatch | None]
 SECONDS = 60.0
 FEW_CACHES, FEW_EVENTS = 6, 10
 
@@ -36,10 +38,10 @@ def shrink(failure: Mismatch, failure_of: FailureOf) -> Mismatch:
     """
     deadline, first = time.monotonic() + SECONDS, failure.finding
     case = failure.case
-    if not case or (case.expect and not failure_of(_plain(case), first.level)):
+    if isinstance(case, Case) and case.expect and not failure_of(_plain(case), first.level):
         return failure  # a golden file's values do not carry over to a smaller case
     failure = _shrink(failure, failure_of, deadline, lambda found: _rule(found) == _rule(first))
-    if failure.case and not is_small(replace(failure.case, miniature=None)):
+    if isinstance(failure.case, Case) and not is_small(replace(failure.case, miniature=None)):
         failure = _shrink(failure, failure_of, deadline, lambda found: True)
     return failure
 
@@ -49,14 +51,16 @@ def _rule(finding: Finding) -> str:
     return re.sub(r"\S*\d\S*", "", finding.rule + finding.difference * (finding.subject == "error"))
 
 
-def _plain(case: Case) -> Case:
+def _plain(case: AnyCase) -> AnyCase:
+    if isinstance(case, SequenceCase):
+        return case
     return replace(case, source=None, expect=None, miniature=None)
 
 
 def _shrink(
     failure: Mismatch, failure_of: FailureOf, deadline: float, wanted: Callable[[Finding], bool]
 ) -> Mismatch:
-    reductions = (
+    reductions: Sequence[Callable[[Any], Iterator[AnyCase]]] = (
         _fewer_events,
         _smaller_workload,
         _fewer_caches,
@@ -65,6 +69,8 @@ def _shrink(
         _simpler_setting,
         _published,
     )
+    if isinstance(failure.case, SequenceCase):
+        reductions = sequences.REDUCTIONS
     improved = True
     while improved:
         improved = False
@@ -82,17 +88,8 @@ def _shrink(
     return failure
 
 
-def _without_some(items: Sequence[T]) -> Iterator[tuple[T, ...]]:
-    """The items less one half, less one quarter, and so on down to less one; the last first."""
-    size = (len(items) + 1) // 2
-    while size:
-        for end in range(len(items), 0, -size):
-            yield (*items[: max(0, end - size)], *items[end:])
-        size //= 2
-
-
 def _fewer_events(case: Case) -> Iterator[Case]:
-    for events in _without_some(case.events):
+    for events in without_some(case.events):
         yield replace(case, events=events)
 
 
@@ -101,28 +98,21 @@ def _smaller_workload(case: Case) -> Iterator[Case]:
     if (workload := case.workload) is None:
         return
     actions, serving = workload.actions, workload.serving
-    changes: list[dict[str, Any]] = [{"actions": fewer} for fewer in _without_some(actions)]
-    for settings in _without_some(list(serving.settings.items())):
+    changes: list[dict[str, Any]] = [{"actions": fewer} for fewer in without_some(actions)]
+    for settings in without_some(list(serving.settings.items())):
         changes.append({"serving": replace(serving, settings=dict(settings))})
-    changes += [{"serving": simpler} for simpler in _defaulted(serving)]
+    changes += [{"serving": simpler} for simpler in defaulted(serving)]
     for number, action in enumerate(actions):
-        simpler = list(_defaulted(action))
+        simpler = list(defaulted(action))
         if isinstance(action, Submit):
-            simpler += [replace(action, output=output) for output in _shorter(action.output)]
-            for prompt in _shorter(action.prompt):
+            simpler += [replace(action, output=output) for output in shorter(action.output)]
+            for prompt in shorter(action.prompt):
                 with suppress(BadInput):
                     simpler.append(replace(action, prompt=prompt))
         changes += [{"actions": (*actions[:number], s, *actions[number + 1 :])} for s in simpler]
     for change in changes:
         with suppress(BadInput):
             yield replace(case, workload=replace(workload, **change))
-
-
-def _defaulted(record: Any) -> Iterator[Any]:
-    """The record with one more of its fields at the default."""
-    for field in fields(record):
-        if field.default not in (MISSING, getattr(record, field.name)):
-            yield replace(record, **{field.name: field.default})
 
 
 def _fewer_requests(case: Case) -> Iterator[Case]:
@@ -141,7 +131,7 @@ def _fewer_requests(case: Case) -> Iterator[Case]:
 def _simpler_setting(case: Case) -> Iterator[Case]:
     """Options at their defaults, no borrowers, and a pool that fewer events can fill."""
     options = case.options
-    yield from (replace(case, options=simpler) for simpler in _defaulted(options))
+    yield from (replace(case, options=simpler) for simpler in defaulted(options))
     if case.topology.borrows:
         yield replace(case, topology=replace(case.topology, borrows={}))
     if len(case.events) > FEW_EVENTS:
@@ -166,7 +156,7 @@ def _published(case: Case) -> Iterator[Case]:
 
 def _fewer_caches(case: Case) -> Iterator[Case]:
     old = case.topology
-    for caches in filter(None, _without_some(old.caches)):
+    for caches in filter(None, without_some(old.caches)):
         topology = part_of(old, frozenset(caches).__contains__)
         smaller = replace(case, topology=topology)
         try:
@@ -188,7 +178,7 @@ def _fewer_caches(case: Case) -> Iterator[Case]:
 
 def _smaller_events(case: Case) -> Iterator[Case]:
     for number, event in enumerate(case.events):
-        for smaller in _smaller(event):
+        for smaller in smaller_event(event):
             yield replace(case, events=(*case.events[:number], smaller, *case.events[number + 1 :]))
     for number, (first, second) in enumerate(pairwise(case.events)):
         if isinstance(first, Batch) and isinstance(second, Batch):
@@ -200,22 +190,6 @@ def _smaller_events(case: Case) -> Iterator[Case]:
             longest = max((len(chunk.tokens) for chunk in merged.chunks), default=0)
             if longest > case.options.step_tokens:
                 yield replace(fewer, options=replace(case.options, step_tokens=longest))
-
-
-def _smaller(event: Event) -> Iterator[Event]:
-    if isinstance(event, Admit):
-        yield from (replace(event, prompt=prompt) for prompt in _shorter(event.prompt))
-    if isinstance(event, Batch):
-        yield from (Batch(chunks) for chunks in _without_some(event.chunks) if chunks)
-        for number, chunk in enumerate(event.chunks):
-            for tokens in _shorter(chunk.tokens):
-                short = replace(chunk, tokens=tokens, drafts=min(chunk.drafts, len(tokens) - 1))
-                yield Batch((*event.chunks[:number], short, *event.chunks[number + 1 :]))
-
-
-def _shorter(tokens: tuple[int, ...]) -> list[tuple[int, ...]]:
-    lengths = sorted({1, len(tokens) // 2, len(tokens) - 1})
-    return [tokens[:length] for length in lengths if 0 < length < len(tokens)]
 
 
 def _merged(first: Batch, second: Batch) -> Batch:

@@ -7,7 +7,7 @@ from multikv_conformance.reports import text
 from multikv_conformance.reports.terminal import columns
 from multikv_conformance.suite.worker import is_generated
 from multikv_conformance.verdict.ratios import warnings_of
-from multikv_contract import LEVELS
+from multikv_contract import LEVELS, Case
 
 _HEAD = ["fault", *LEVELS, "first case", "caches", "events", "seconds"]
 _PAGE = """\
@@ -72,8 +72,8 @@ def _row(catch: Catch) -> list[object]:
     mark, rest = ("FAIL", "-") if result.finding else ("warn", "ok")
     marks = ["ok"] * before + [mark] + [rest] * (len(LEVELS) - before - 1)
     case = result.reproducer
-    sizes = [str(len(case.topology.caches)), str(len(case.events))] if case else ["-", "-"]
-    return [catch.fault.id, *marks, result.case, *sizes, f"{catch.seconds:.1f}"]
+    sizes = [len(case.topology.caches), len(case.events)] if isinstance(case, Case) else ["-", "-"]
+    return [catch.fault.id, *marks, result.case, *map(str, sizes), f"{catch.seconds:.1f}"]
 
 
 def finding(catch: Catch) -> str:

@@ -7,11 +7,13 @@ from pathlib import Path
 from multikv_conformance.backends.candidate import Candidate
 from multikv_conformance.measures import check_page_sizes
 from multikv_conformance.runner.trial import Trial, levels_of
-from multikv_conformance.verdict.finding import differences, field_name
+from multikv_conformance.verdict.finding import AnyCase, differences, field_name
 from multikv_contract import BadInput, Cache, Case, StateCache
 from multikv_contract.case import event_tokens
 from multikv_contract.errors import suggestion
-from multikv_contract.formats import read_cases, to_json
+from multikv_contract.formats import read_any_cases, to_json
+from multikv_contract.sequences import SequenceCase
+from multikv_models.checkpoints import CHECKPOINTS
 from multikv_models.miniatures import MINIATURES, VOCABULARY
 
 _SUFFIXES = (".json", ".jsonl")
@@ -30,19 +32,34 @@ def golden_files(paths: Iterable[Path]) -> Iterator[Path]:
         yield from found
 
 
-def load_cases(path: Path) -> dict[str, Case]:
+def load_cases(path: Path) -> dict[str, AnyCase]:
     """The cases of one file, each under its place."""
-    cases = read_cases(path)
+    cases = read_any_cases(path)
     for place, case in cases.items():
         try:
-            check_page_sizes(case.topology)
-        except BadInput as error:
-            raise error.inside("topology").in_file(place) from None
-        try:
-            _check_miniature(case)
+            if isinstance(case, Case):
+                _check_pages(case)
+                _check_miniature(case)
+            else:
+                _check_checkpoint(case)
         except BadInput as error:
             raise error.in_file(place) from None
     return cases
+
+
+def _check_pages(case: Case) -> None:
+    try:
+        check_page_sizes(case.topology)
+    except BadInput as error:
+        raise error.inside("topology") from None
+
+
+def _check_checkpoint(case: SequenceCase) -> None:
+    if (name := case.checkpoint) not in CHECKPOINTS:
+        raise BadInput(
+            f"{name!r:.60} is no checkpoint{suggestion(name, CHECKPOINTS)}", "checkpoint"
+        )
+    _check_tokens(case)
 
 
 def _check_miniature(case: Case) -> None:
@@ -69,6 +86,10 @@ def _check_miniature(case: Case) -> None:
             raise BadInput(
                 f"must lead {name!r} to {owner!r}, as in the miniature", "topology.borrows"
             )
+    _check_tokens(case)
+
+
+def _check_tokens(case: AnyCase) -> None:
     highest = max(chain(*event_tokens(case.events)), default=0)
     if highest >= VOCABULARY:
         cause = f"hold the token {highest}, and a miniature's are below {VOCABULARY}"

@@ -11,10 +11,12 @@ from multikv_conformance.bounds import require_bounded
 from multikv_conformance.golden.check import golden_files, golden_trial, load_cases
 from multikv_conformance.runner.journal import Journal
 from multikv_conformance.runner.scope import declared_scope
+from multikv_conformance.runner.sequences import judge_sequences
 from multikv_conformance.runner.trial import Trial, levels_of
 from multikv_conformance.verdict.finding import Inapplicable, Notes, mismatch
 from multikv_conformance.verdict.results import Result, Run
 from multikv_contract import Case, Level, Unsupported
+from multikv_contract.sequences import SequenceCase
 
 
 def check_files(paths: Iterable[Path], candidate: Candidate, journal: Journal) -> Run:
@@ -24,6 +26,10 @@ def check_files(paths: Iterable[Path], candidate: Candidate, journal: Journal) -
     judged: dict[Level, bool] = {}  # each of its levels that has expected values
     for path, cases in files.items():
         for place, case in cases.items():
+            if isinstance(case, SequenceCase):
+                result = _check_sequences(place, case, candidate, journal)
+                results.append(result.replayed_by(str(path)) if result.finding else result)
+                continue
             by_level = _check(place, case, candidate, journal)
             for level, result in ((r.level, r) for r in by_level if r.level in (case.expect or ())):
                 if level in candidate.levels and not result.excused:
@@ -49,6 +55,15 @@ def _check(place: str, case: Case, candidate: Candidate, journal: Journal) -> li
         if results[-1].status == "failed":
             break
     return results
+
+
+def _check_sequences(
+    place: str, case: SequenceCase, candidate: Candidate, journal: Journal
+) -> Result:
+    row = f"{case.checkpoint} ({place})"
+    blank = Result(candidate.name, candidate.arguments, row, "forward", place)
+    judge = partial(judge_sequences, case, candidate, Notes())
+    return journal.result(blank, partial(blank.of, judge))
 
 
 def _judge(trial: Trial, level: Level) -> Notes:

@@ -3,8 +3,9 @@
 from functools import cache
 from pathlib import Path
 
-from multikv_conformance.golden.check import golden_files, load_cases
+from multikv_conformance.golden.check import golden_files
 from multikv_contract import Case
+from multikv_contract.formats import read_cases
 
 FOLDER = Path(__file__).parent / "cases"
 
@@ -13,5 +14,5 @@ FOLDER = Path(__file__).parent / "cases"
 def shipped_cases() -> dict[str, Case]:
     """Each file holds one case, which takes the file's name."""
     return {
-        path.stem: case for path in golden_files([FOLDER]) for case in load_cases(path).values()
+        path.stem: case for path in golden_files([FOLDER]) for case in read_cases(path).values()
     }

@@ -28,6 +28,9 @@ def update(paths: Iterable[Path], *, force: bool) -> Iterator[tuple[str, str, li
     for path, cases in files.items():
         changed, report = {}, []
         for place, case in cases.items():
+            if not isinstance(case, Case):
+                report.append((place, "kept", ["a life cycle of sequences has no expected values"]))
+                continue
             if not force and (origin := _other_origin(case)):
                 report.append((place, "kept", [f"{origin}; --force replaces it"]))
                 continue

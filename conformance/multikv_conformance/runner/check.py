@@ -14,11 +14,13 @@ from multikv_conformance.files import case_text, write_atomically
 from multikv_conformance.machine import naming_missing_packages
 from multikv_conformance.runner.auditing import keeping_traces
 from multikv_conformance.runner.planned import Judge
+from multikv_conformance.runner.sequences import judge_sequences
 from multikv_conformance.runner.trial import Trial
 from multikv_conformance.runner.watch import keep_printed
-from multikv_conformance.verdict.finding import Mismatch, Notes
+from multikv_conformance.verdict.finding import AnyCase, Mismatch, Notes
 from multikv_conformance.verdict.results import Result
-from multikv_contract import BadInput, Case, Level
+from multikv_contract import BadInput, Level, Unsupported
+from multikv_contract.sequences import SequenceCase
 
 
 @dataclass(frozen=True)
@@ -64,8 +66,10 @@ class Check:
 
         return self.blank.of(run)
 
-    def _is_kept_whole(self, case: Case) -> bool:
+    def _is_kept_whole(self, case: AnyCase) -> bool:
         """A model needs all its caches, and a small named topology reads best as it is."""
+        if isinstance(case, SequenceCase):
+            return False
         is_named = self.row != "generated" and not case.events and case.workload is None
         return self.level == "forward" or (is_named and is_small(case))
 
@@ -73,11 +77,18 @@ class Check:
 def _replayer(candidate: Candidate, judge: Judge, stack: ExitStack) -> FailureOf:
     """An engine that a case has stopped is started again for the next."""
 
-    def failure_of(case: Case, level: Level) -> Mismatch | None:
+    def failure_of(case: AnyCase, level: Level) -> Mismatch | None:
         nonlocal candidate
         if candidate.stopped:
             candidate = stack.enter_context(closing(load_candidate(candidate.arguments)))
-        return Trial(case, candidate, judge).failure_of(case, level)
+        if not isinstance(case, SequenceCase):
+            return Trial(case, candidate, judge).failure_of(case, level)
+        try:
+            with suppress(Unsupported):
+                judge_sequences(case, candidate, Notes())
+        except Mismatch as failure:
+            return failure
+        return None
 
     return failure_of
 

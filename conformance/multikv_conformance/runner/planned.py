@@ -64,8 +64,8 @@ class Planned:
             failure = (
                 error if isinstance(error, Mismatch) else Mismatch(crash_finding(level, error))
             )
-            failure.case = failure.case or self.case
-            if known := self.candidate.known_failure(failure.case, failure.finding):
+            case = failure.case = failure.case if isinstance(failure.case, Case) else self.case
+            if known := self.candidate.known_failure(case, failure.finding):
                 raise Unsupported(known) from error
             if failure is error:
                 raise

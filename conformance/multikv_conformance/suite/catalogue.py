@@ -23,6 +23,7 @@ from multikv_conformance.runner.check import Check
 from multikv_conformance.runner.cost import check_search, measure_plan
 from multikv_conformance.runner.explore import Exploration
 from multikv_conformance.runner.named import Named
+from multikv_conformance.runner.sequences import generated_life_cycles
 from multikv_conformance.runner.several import several
 from multikv_conformance.runner.trial import Trial, levels_of
 from multikv_conformance.suite.ranks import rank_checks
@@ -30,6 +31,7 @@ from multikv_conformance.suite.settings import Settings
 from multikv_conformance.suite.share import SHALLOW, named_cases, own_cases, swept_cases, usual
 from multikv_conformance.verdict.finding import Mismatch, Notes
 from multikv_contract import LEVELS, Level
+from multikv_models.checkpoints import CHECKPOINTS
 from multikv_models.own.config import shipped_miniatures
 
 if TYPE_CHECKING:
@@ -45,6 +47,7 @@ _GENERATED: dict[Level, tuple[int, int, int]] = {
 # By whether a backend schedules: rounds, generated checks in each, and workloads in each check.
 _WORKLOADS = {False: (1, 2, 4), True: (3, 10, 60)}
 _OVERLAPS = 600
+_LIFE_CYCLES = 4, 8  # checks on each checkpoint, and life cycles in each
 
 
 def catalogue(candidate: Candidate, settings: Settings) -> list[Check]:
@@ -54,6 +57,9 @@ def catalogue(candidate: Candidate, settings: Settings) -> list[Check]:
         if level not in (settings.levels or LEVELS):
             continue
         if candidate.slow and level in ("plan", "index"):  # no kernel runs there
+            continue
+        if level == "forward" and candidate.backend.shows_only_logits:
+            checks += _life_cycles(candidate, settings)
             continue
         if settings.model is not None:
             found = list(_of_model(candidate, settings, level, settings.model))
@@ -270,3 +276,13 @@ def _workloads(candidate: Candidate, settings: Settings, level: Level) -> Iterat
         exploration = Exploration(candidate, settings.judge, settings.seed * 1000 + 700 + seed)
         run = partial(exploration.slow_workloads, *brief)
         yield Check(candidate, "generated", "allocate", f"worker-{style}-{part}", run)
+
+
+def _life_cycles(candidate: Candidate, settings: Settings) -> Iterator[Check]:
+    """No checkpoint is made from a user's config, so with one there is no check."""
+    checks, examples = _LIFE_CYCLES
+    parts = range(0 if settings.model else checks * (5 if settings.thorough else 1))
+    for part, name in product(parts, CHECKPOINTS):
+        seeds = [f"{settings.seed}/{part}/{number}" for number in range(examples)]
+        run = partial(generated_life_cycles, candidate, name, seeds)
+        yield Check(candidate, name, "forward", f"life-cycles-{part}", run)

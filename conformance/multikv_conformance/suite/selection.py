@@ -2,14 +2,17 @@
 
 from dataclasses import replace
 from fnmatch import fnmatchcase
+from itertools import product
 
 from multikv_conformance.backends.candidate import Candidate
 from multikv_conformance.runner.check import Check
 from multikv_conformance.runner.scope import declared_behaviours, declared_scope, due_behaviours
 from multikv_conformance.suite.catalogue import catalogue
 from multikv_conformance.suite.settings import Settings
+from multikv_conformance.verdict.behaviours import BY_CHECKPOINT, on_kind
 from multikv_conformance.verdict.results import Scope
 from multikv_contract import LEVELS
+from multikv_models.checkpoints import CHECKPOINTS
 from multikv_models.miniatures import MINIATURES
 
 
@@ -58,15 +61,19 @@ class Selection:
             {"forward"} if candidate.implies_forward else set()
         )
         levels |= set() if candidate.slow else set(settings.levels) - set(lacking)
-        rows = dict.fromkeys(c.row for c in own if c.row in MINIATURES or settings.model)
+        rows = dict.fromkeys(
+            c.row for c in own if c.row in MINIATURES | CHECKPOINTS or settings.model
+        )
         scope = replace(
             scope, levels=tuple(sorted(levels, key=LEVELS.index)), miniatures=tuple(rows)
         )
+        if not settings.cases:
+            pairs = product(BY_CHECKPOINT, (row for row in rows if row in CHECKPOINTS))
+            scope = replace(scope, due=tuple(on_kind(*pair) for pair in pairs))
         if "allocate" not in levels or settings.cases or settings.model or candidate.slow:
             return scope
-        return replace(
-            scope, due=due_behaviours(candidate), declared=declared_behaviours(candidate)
-        )
+        due = (*scope.due, *due_behaviours(candidate))
+        return replace(scope, due=due, declared=declared_behaviours(candidate))
 
 
 def _unmatched(globs: tuple[str, ...], cases: list[str]) -> list[str]:

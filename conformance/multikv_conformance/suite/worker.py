@@ -17,6 +17,7 @@ from multikv_conformance.suite.settings import Settings
 from multikv_conformance.verdict.results import Result, Scope, blocked_by
 from multikv_contract import Level
 from multikv_contract.formats import to_json
+from multikv_models.checkpoints import CHECKPOINTS
 
 
 class Worker:
@@ -96,7 +97,7 @@ def is_workload(check: Check | Result) -> bool:
 
 def is_generated(check: Check | Result) -> bool:
     """Whether its cases depend on the seed."""
-    return check.row == "generated" or is_workload(check)
+    return check.row == "generated" or is_workload(check) or check.row in CHECKPOINTS
 
 
 def _is_costly(check: Check) -> bool:

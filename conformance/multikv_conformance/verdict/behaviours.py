@@ -8,9 +8,12 @@ BEHAVIOURS = (
     *("requests", "steps", "overlapped steps", "padded steps", "hits", "lost hits"),
     *("shared blocks", "evictions", "copies", "preemptions", "aborts", "rejected drafts"),
     *("lookahead slots", "zeroed blocks", "loads", "failed loads", "sends", "resets"),
+    *("ragged steps", "forks", "rollbacks", "restores", "reloads"),
+    *("refused steps", "refused rollbacks", "tokens", "ties"),
 )
 CACHING = ("hits", "shared blocks", "evictions")
 BY_KIND = (*CACHING, "preemptions", "rejected drafts")
+BY_CHECKPOINT = ("ragged steps", "forks", "rollbacks", "restores")
 OF_ABILITY: dict[Ability, str] = {
     "in_flight": "overlapped steps",
     "drafts": "rejected drafts",

@@ -6,7 +6,9 @@ from dataclasses import dataclass, field
 from itertools import zip_longest
 
 from multikv_contract import Case, Level, MultikvError, Unsupported
+from multikv_contract.sequences import SequenceCase
 
+AnyCase = Case | SequenceCase
 Path = tuple[str | int, ...]
 
 
@@ -73,7 +75,7 @@ class Mismatch(MultikvError):
             f"{finding.level} · {finding.subject}: {finding.difference}. {finding.rule}"
         )
         self.finding = finding
-        self.case: Case | None = None
+        self.case: AnyCase | None = None
 
 
 def mismatch(

@@ -10,8 +10,8 @@ from dataclasses import dataclass, field, replace
 from importlib.metadata import PackageNotFoundError, version
 from typing import Literal
 
-from multikv_conformance.verdict.finding import Finding, Inapplicable, Mismatch, Notes
-from multikv_contract import LEVELS, Case, Level, Unsupported
+from multikv_conformance.verdict.finding import AnyCase, Finding, Inapplicable, Mismatch, Notes
+from multikv_contract import LEVELS, Level, Unsupported
 
 Status = Literal["passed", "failed", "skipped", "known", "fixed"]
 
@@ -32,7 +32,7 @@ class Result:
     status: Status = "passed"
     reason: str = ""
     finding: Finding | None = None
-    reproducer: Case | None = None
+    reproducer: AnyCase | None = None
     again: str = ""
     notes: Notes = field(default_factory=Notes)
     seconds: float = 0.0

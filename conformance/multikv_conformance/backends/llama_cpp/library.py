@@ -28,7 +28,7 @@ _FUNCTIONS: dict[str, tuple[Any, list[Any]]] = {
     "n_batch": (c_int, []),
     "n_ubatch": (c_int, []),
     "n_rs_seq": (c_int, []),
-    "decode": (c_int, [c_int, c_void_p, c_void_p, c_void_p, c_void_p]),
+    "decode": (c_int, [c_int, *[c_void_p] * 5]),
     "seq_rm": (c_bool, [c_int, c_int, c_int]),
     "seq_cp": (None, [c_int, c_int, c_int, c_int]),
     "seq_keep": (None, [c_int]),
@@ -127,18 +127,22 @@ class Context(_Handle):
         self.micro_batch: int = self._call("n_ubatch")
         self.rollback_depth: int = self._call("n_rs_seq")
 
-    def decode(self, pieces: Sequence[tuple[int, int, Sequence[int]]]) -> NDArray[np.float32] | int:
-        """Every token's logits [tokens, vocabulary], or the code with which llama_decode failed.
+    def decode(
+        self, pieces: Sequence[tuple[int, int, Sequence[int]]], wanted: Sequence[int] = ()
+    ) -> NDArray[np.float32] | int:
+        """The logits [tokens, vocabulary], or the code with which llama_decode failed.
 
-        A piece is a sequence, the position of its first token, and its tokens.
+        A piece is a sequence, the position of its first token, and its tokens. `wanted` says how
+        many of each piece's last tokens get logits; by default all do.
         """
+        counts = wanted or [len(tokens) for *_, tokens in pieces]
         rows = [
-            (token, position, sequence)
-            for sequence, start, tokens in pieces
-            for position, token in enumerate(tokens, start)
+            (token, start + number, sequence, number >= len(tokens) - count)
+            for (sequence, start, tokens), count in zip(pieces, counts, strict=True)
+            for number, token in enumerate(tokens)
         ]
-        columns = np.array(rows, np.int32).reshape(-1, 3).T.copy()
-        logits = np.empty((len(rows), self.model.vocabulary), np.float32)
+        columns = np.array(rows, np.int32).reshape(-1, 4).T.copy()
+        logits = np.empty((sum(counts), self.model.vocabulary), np.float32)
         code: int = self._call("decode", len(rows), *(a.ctypes.data for a in (*columns, logits)))
         return code or logits
 

@@ -62,7 +62,7 @@ int shim_n_ubatch(llama_context *context) { return llama_n_ubatch(context); }
 int shim_n_rs_seq(llama_context *context) { return llama_n_rs_seq(context); }
 
 int shim_decode(llama_context *context, int count, const int *tokens, const int *positions,
-                const int *sequences, float *logits) {
+                const int *sequences, const int *wanted, float *logits) {
     llama_batch batch = llama_batch_init(count, 0, 1);
     batch.n_tokens = count;
     for (int i = 0; i < count; i++) {
@@ -70,13 +70,13 @@ int shim_decode(llama_context *context, int count, const int *tokens, const int 
         batch.pos[i] = positions[i];
         batch.n_seq_id[i] = 1;
         batch.seq_id[i][0] = sequences[i];
-        batch.logits[i] = true;
+        batch.logits[i] = wanted[i];
     }
     const int code = llama_decode(context, batch);
     llama_batch_free(batch);
     const size_t width = llama_vocab_n_tokens(llama_model_get_vocab(llama_get_model(context)));
     for (int i = 0; code == 0 && i < count; i++) {
-        std::copy_n(llama_get_logits_ith(context, i), width, logits + i * width);
+        if (wanted[i]) logits = std::copy_n(llama_get_logits_ith(context, i), width, logits);
     }
     return code;
 }

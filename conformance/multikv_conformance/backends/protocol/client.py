@@ -1,6 +1,7 @@
 """An engine in another process, as a backend."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, get_args
 
 from multikv_conformance.backends.protocol import VERSION
@@ -11,6 +12,7 @@ from multikv_conformance.backends.protocol.fields import Field
 from multikv_conformance.backends.protocol.index import AskedIndex, ListedIndex, index_json
 from multikv_conformance.backends.protocol.messages import in_full, topology_json
 from multikv_conformance.backends.protocol.scheduler import EngineScheduler
+from multikv_conformance.backends.protocol.sequences import EngineSequences
 from multikv_contract import (
     LEVELS,
     Allocator,
@@ -82,7 +84,10 @@ class EngineBackend:
         if "scheduler" in self._features:
             self.scheduler = self._scheduler
             self.abilities = hello["abilities"].texts() if hello["abilities"] else ()
-            self.settings = hello["settings"].record(_SETTINGS) if hello["settings"] else {}
+        if "sequences" in self._features:
+            self.sequences = partial(EngineSequences, self.connection)
+        if hello["settings"] and {"scheduler", "sequences"} & {*self._features}:
+            self.settings = hello["settings"].record(_SETTINGS)
 
     def plan(self, topology: Topology, options: Options) -> Plan:
         fields = {"topology": topology_json(topology, self._features), "options": in_full(options)}

@@ -8,7 +8,7 @@ from functools import cached_property, partial
 from typing import IO, TYPE_CHECKING, Any
 
 from multikv_conformance.backends.candidate import REFERENCE, WORDS, Candidate
-from multikv_conformance.backends.protocol import VERSION
+from multikv_conformance.backends.protocol import VERSION, sequences
 from multikv_conformance.backends.protocol.failure import ProtocolError
 from multikv_conformance.backends.protocol.fields import Field
 from multikv_conformance.backends.protocol.index import index_json
@@ -90,6 +90,9 @@ class Server:
         self._ops = {"hello", *(op for level in candidate.levels for op in _OPS[level].split())}
         if self._backend.schedules:
             self._ops ^= {*_OPS["allocate"].split(), "scheduler", "submit", "abort", "tick"}
+        if self._backend.shows_only_logits:
+            self._ops = self._ops - {"model", "forward"} | {*sequences.OPS}
+        self._sequences = sequences.ServedSequences(self._backend.sequences)
         self._scheduler: Opened[trace.Scheduler] = Opened("scheduler")
         self._index: Opened[Index] = Opened("index")
         self._allocator: Opened[Allocator] = Opened("allocator")
@@ -134,6 +137,9 @@ class Server:
             if traits.precision != "float32":  # its logits would be held to float32's tolerance
                 hello["levels"] = [level for level in candidate.levels if level != "forward"]
         hello |= in_full(self._backend.offer) if self._backend.schedules else {}
+        if self._backend.shows_only_logits:
+            hello["features"].append("sequences")
+            hello["settings"] = candidate.settings
         hello |= {"limits": candidate.limits} if candidate.limits else {}
         return hello | ({"block_ids": "own"} if candidate.own_block_ids else {})
 
@@ -238,6 +244,8 @@ class Server:
     def _method(self, op: str) -> Callable[[Field], Result]:
         if op not in self._ops:
             raise Unsupported(f"this engine has no op {op!r}{suggestion(op, self._ops)}")
+        if op in sequences.OPS:
+            return self._sequences.answer
         method: Callable[[Field], Result] = getattr(self, op, self._ask_store)
         return method
 

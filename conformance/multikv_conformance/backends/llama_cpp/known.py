@@ -1,0 +1,3 @@
+from multikv_conformance.backends.candidate import Workaround
+
+WORKAROUNDS: dict[str, Workaround] = {}
