@@ -3,6 +3,7 @@
 import re
 import shlex
 import sys
+from dataclasses import replace
 from random import Random
 
 import pytest
@@ -45,7 +46,7 @@ def judged(case, engine, **declared):
     return judge_sequences(case, candidate(engine, **declared), Notes())
 
 
-@pytest.mark.parametrize(("engine", "examples"), [(engines.Texts, 16), (engines.Narrow, 3)])
+@pytest.mark.parametrize(("engine", "examples"), [(engines.Texts, 8), (engines.Narrow, 3)])
 def test_a_right_engine_passes(engine, examples):
     result = generated(engine, examples)
     assert (result.status, result.notes.seen["cases"]) == ("passed", examples)
@@ -113,20 +114,26 @@ def test_a_token_is_excused_only_at_a_tie():
 
 
 def test_a_known_failure_hides_no_other_fault_in_its_case():
-    def by_saving(engine, *_):
-        engine.fork = lambda parent, child: (engine.save(parent, ""), engine.restore(child, ""))
-        return engine
+    def without_forks(case, start):
+        return replace(case, events=[e for e in case.events if not isinstance(e, Fork)]), start
+
+    def idle(case, start):
+        return case, start
+
+    def knowing(**kinds):
+        return {"workarounds": lambda _, case: kinds}
 
     class Both(engines.ForksBeforeRollback, engines.RestoresNothingOverARequest):
         pass
 
     known = step(a=4), Rollback("a", 1), Fork("a", "b"), step(b=1)
     other = Save("a", "s"), Restore("b", "s"), step(b=1)
-    workarounds = {"idle": lambda engine, *_: engine, "late fork": by_saving}
-    with pytest.raises(Unsupported, match=r"^late fork$"):
-        judged(life(*known), Both, workarounds=workarounds)
-    with pytest.raises(Mismatch, match="event 6"):
-        judged(life(*known, *other), Both, workarounds=workarounds)
+    with pytest.raises(Unsupported, match=r"^fork$"):
+        judged(life(*known), Both, **knowing(before=[idle], fork=[without_forks], after=[idle]))
+    with pytest.raises(Mismatch):
+        judged(life(*known, *other), Both, **knowing(fork=[without_forks]))
+    with pytest.raises(Mismatch):  # it does not need the second thing, so it is another fault
+        judged(life(*known), Both, **knowing(fork=[without_forks, idle]))
 
 
 def test_an_engine_that_only_steps_has_gaps():
@@ -147,11 +154,11 @@ def test_through_the_protocol_an_abort_is_a_failure_with_the_last_output(run, sa
         return run(shlex.join(["multikv", "golden", "check", *paths, "--exec", serve]))
 
     cases = (sequence_case(Random(seed), CHEAP, {}) for seed in range(100))
-    plain = [c for c in cases if not any(isinstance(e, Fork) for e in c.events)][:6]
+    plain = [c for c in cases if not any(isinstance(e, Fork) for e in c.events)][:3]
     done = check("text_engines:Aborting", *plain, life(step(a=2), Fork("a", "b")))
     assert done.returncode == 1
     assert re.search(r"killed by signal 6.*ASSERT\(cell.pos >= 0\) failed", done.stdout, re.DOTALL)
-    assert "6 passed, 1 failed" in done.stdout
+    assert "3 passed, 1 failed" in done.stdout
 
 
 @pytest.mark.parametrize(

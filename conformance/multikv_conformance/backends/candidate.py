@@ -28,7 +28,7 @@ from multikv_contract import (
     Unsupported,
     trace,
 )
-from multikv_contract.sequences import Sequences, Setup
+from multikv_contract.sequences import SequenceCase, Sequences, Setup
 from multikv_contract.workload import Setting
 from multikv_reference import ReferenceBackend
 from multikv_reference.scheduler import ListScheduler
@@ -36,7 +36,8 @@ from multikv_reference.scheduler import ListScheduler
 if TYPE_CHECKING:
     from torch import Tensor
 
-Workaround = Callable[[Sequences, str, Setup], Sequences]  # the second is the checkpoint's name
+Start = Callable[[Setup], Sequences]
+Workaround = Callable[[SequenceCase, Start], tuple[SequenceCase, Start]]
 REFERENCE = ReferenceBackend()
 METHODS: dict[Level, str] = {
     "plan": "plan",
@@ -229,11 +230,6 @@ class Candidate:
         """The engine's own, each with the values to try."""
         return getattr(self.backend.part, "settings", {})
 
-    @property
-    def workarounds(self) -> Mapping[str, Workaround]:
-        """An adapter of ours may steer a life cycle round each known failure of its engine."""
-        return getattr(self.backend.part, "workarounds", {})
-
     def is_slow(self, level: Level) -> bool:
         return self.slow or (self.backend.traits.interpreted and level in ("store", "forward"))
 
@@ -257,6 +253,11 @@ class Candidate:
         """An adapter of ours may know a failure of its engine by its input and its symptom."""
         knows = getattr(self.backend.part, "known_failure", None)
         return knows and knows(case, finding)
+
+    def workarounds(self, case: SequenceCase) -> Mapping[str, Sequence[Workaround]]:
+        """An adapter of ours may know the ways round each failure that a life cycle could meet."""
+        knows = getattr(self.backend.part, "workarounds", None)
+        return knows(case) if knows else {}
 
     def close(self) -> None:
         """Ends the backend's process, if it has one."""

@@ -53,7 +53,9 @@ def catch(fault: Fault, arguments: tuple[str, str], seed: int = 0) -> Catch:
 def _trouble(fault: Fault, failed: Result, candidate: Candidate) -> str:
     if fault.valid:
         return "is valid, and failed"
-    if not isinstance(failed.reproducer, Case) or not _replays(failed.reproducer, failed, candidate):
+    if not isinstance(failed.reproducer, Case) or not _replays(
+        failed.reproducer, failed, candidate
+    ):
         return "has no reproducer that replays"
     return "" if is_small(failed.reproducer) else "has a reproducer that is not small"
 

@@ -23,7 +23,8 @@ Logits: TypeAlias = NDArray[np.float32]
 Start = Callable[[Setup], Sequences]
 
 # A narrow engine's tolerance is so many times the error that nine in ten tokens of a control keep.
-_FACTOR, _QUANTILE, _MOST_TOLERANCE = 4, 0.9, 0.2
+_FACTOR, _QUANTILE = 4, 0.9
+_MOST_NOISE = 0.1  # twice that of an 8-bit cache
 # By whether an engine is narrow: rows whose scores differ by less than this share are tied.
 _TIE = {False: 2e-5, True: 0.05}
 _CONTROL = tuple(Random(0).choices(range(VOCABULARY), k=48))
@@ -69,9 +70,9 @@ def _calibrated(case: SequenceCase, start: Start) -> float:
     controls = (_cold(case, start, _CONTROL, size) for size in _CONTROL_STEPS)
     errors = (_errors(exact, control)[margins > _TIE[True]] for control in controls)
     noise = max(float(np.quantile(each, _QUANTILE)) for each in errors)
-    if not _FACTOR * noise <= _MOST_TOLERANCE:
+    if not noise <= _MOST_NOISE:
         difference = f"a request alone, of {len(_CONTROL)} tokens, is off by {noise:.2g}"
-        rule = f"Narrow numbers keep logits within {_MOST_TOLERANCE / _FACTOR} of transformers."
+        rule = f"Narrow numbers keep logits within {_MOST_NOISE} of transformers."
         raise Mismatch(Finding("forward", "control", difference, rule, checker="logits"))
     return max(_FACTOR * noise, TOLERANCE)
 

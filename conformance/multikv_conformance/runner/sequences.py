@@ -1,13 +1,15 @@
 """A life cycle on an engine that shows only logits, and what is made of its failure."""
 
 import os
-from collections.abc import Callable, Iterable
-from functools import cache, partial, reduce
+from collections.abc import Iterable
+from functools import cache, partial
+from itertools import product
 from pathlib import Path
 from random import Random
 from tempfile import TemporaryDirectory
+from typing import cast
 
-from multikv_conformance.backends.candidate import Candidate, Workaround
+from multikv_conformance.backends.candidate import Candidate, Start, Workaround
 from multikv_conformance.backends.protocol.process import SCRATCH_VARIABLE
 from multikv_conformance.cases.sequences import sequence_case
 from multikv_conformance.files import write_atomically
@@ -17,7 +19,7 @@ from multikv_conformance.trace.sequences import Player
 from multikv_conformance.verdict.behaviours import BY_CHECKPOINT, on_kind
 from multikv_conformance.verdict.finding import Inapplicable, Mismatch, Notes
 from multikv_contract import Unsupported
-from multikv_contract.sequences import SequenceCase, Sequences, Setup
+from multikv_contract.sequences import SequenceCase
 from multikv_models.checkpoints import CHECKPOINTS
 
 
@@ -28,33 +30,40 @@ def generated_life_cycles(candidate: Candidate, checkpoint: str, seeds: Iterable
 
 
 def judge_sequences(case: SequenceCase, candidate: Candidate, notes: Notes) -> Notes:
-    """A failure is a known one, and so a skip, only if the case passes when it is steered round it.
+    """A failure is a known one, and so a skip, only if each way round its input makes the case pass.
 
     So the same symptom on other input fails, and so does another fault later in the same case.
     """
     if not candidate.backend.shows_only_logits:
         raise Unsupported("the backend does not have the method sequences")
-    known = candidate.workarounds
     failure = _failure(case, candidate, (), notes)
-    if failure and known and not (failure := _failure(case, candidate, known.values(), notes)):
-        alone = (why for why in known if not _failure(case, candidate, [known[why]], Notes()))
-        raise Unsupported(next(alone, "several known failures at once"))
-    if failure:
+    if failure is None:
+        return notes
+    known = candidate.workarounds(case)
+    if not known or any(
+        _failure(case, candidate, ways, notes) for ways in product(*known.values())
+    ):
         raise failure
-    return notes
+    *others, last = known
+    needed = (
+        why
+        for why in others
+        if _failure(case, candidate, [ways[0] for w, ways in known.items() if w != why], Notes())
+    )
+    raise Unsupported(next(needed, last))
 
 
 def _failure(
     case: SequenceCase, candidate: Candidate, workarounds: Iterable[Workaround], notes: Notes
 ) -> Mismatch | None:
-    def start(setup: Setup) -> Sequences:
-        engine = candidate.backend.sequences(_folder(case.checkpoint), setup)
-        return reduce(
-            lambda inner, around: around(inner, case.checkpoint, setup), workarounds, engine
-        )
-
+    steered, start = (
+        case,
+        cast(Start, lambda s: candidate.backend.sequences(_folder(case.checkpoint), s)),
+    )
+    for workaround in workarounds:
+        steered, start = workaround(steered, start)
     try:
-        _judge(case, start, notes)
+        _judge(steered, start, notes)
     except Unsupported:
         raise
     except (Exception, SystemExit) as error:
@@ -66,7 +75,7 @@ def _failure(
     return None
 
 
-def _judge(case: SequenceCase, start: Callable[[Setup], Sequences], notes: Notes) -> None:
+def _judge(case: SequenceCase, start: Start, notes: Notes) -> None:
     from multikv_conformance.judges.sequences import judge_logits
 
     played = Player(case, start(case.setup))

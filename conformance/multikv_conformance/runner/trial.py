@@ -12,7 +12,7 @@ from multikv_conformance.judges.invariants import check_plan
 from multikv_conformance.judges.plan import compare_plan, with_absent_fields
 from multikv_conformance.measures import waste
 from multikv_conformance.runner.planned import Planned, prescribes_overlap
-from multikv_conformance.verdict.finding import Inapplicable, Mismatch, Notes, mismatch
+from multikv_conformance.verdict.finding import AnyCase, Inapplicable, Mismatch, Notes, mismatch
 from multikv_contract import (
     LEVELS,
     Case,
@@ -23,8 +23,10 @@ from multikv_contract import (
 )
 
 
-def levels_of(case: Case) -> list[Level]:
+def levels_of(case: AnyCase) -> list[Level]:
     """The levels that a golden case names, or without `expect` all that it has inputs for."""
+    if not isinstance(case, Case):
+        return ["forward"]
     if case.expect is None:
         return list(
             LEVELS[: 3 if case.workload else 2 if not case.events else 5 if case.miniature else 4]

@@ -2,13 +2,16 @@
 
 import shlex
 import sys
+from collections.abc import Collection
 from pathlib import Path
 
+from multikv_conformance.backends.candidate import Workaround
 from multikv_conformance.backends.llama_cpp.build import build, find_source
+from multikv_conformance.backends.llama_cpp.choices import SETTINGS
 from multikv_conformance.backends.llama_cpp.convert import convert
-from multikv_conformance.backends.llama_cpp.known import WORKAROUNDS
+from multikv_conformance.backends.llama_cpp.known import KINDS, workarounds
 from multikv_conformance.backends.protocol.client import EngineBackend
-from multikv_contract.sequences import Sequences, Setup
+from multikv_contract.sequences import SequenceCase, Sequences, Setup
 
 __all__ = ["LlamaCppBackend", "Strict"]
 
@@ -27,16 +30,8 @@ class LlamaCppBackend:
     """A failed assertion aborts the library's process, so the next case starts another."""
 
     name = "llama.cpp"
-    workarounds = WORKAROUNDS
-    # A value that stands twice is drawn twice as often. engine.Choices says what they mean.
-    settings = {  # noqa: RUF012
-        "unified": (True, False),
-        "micro_batch": (8, 16, 32, 64, 512),
-        "swa_full": (False, False, False, True),
-        "cache": (*["f32"] * 6, "f16", "f16 flash", "f16 flash", "q8_0 flash"),
-        "checkpoints": (True, False),
-        "all_logits": (True, False),
-    }
+    settings = SETTINGS
+    kinds: Collection[str] = tuple(KINDS)
 
     def __init__(self) -> None:
         self._checkout = find_source()
@@ -49,6 +44,10 @@ class LlamaCppBackend:
             self._engine = EngineBackend(shlex.join(_SERVE))
         return self._engine.sequences(folder, setup)
 
+    def workarounds(self, case: SequenceCase) -> dict[str, list[Workaround]]:
+        found = ((kind, ways) for kind, ways in workarounds(case) if kind in self.kinds)
+        return {f"known failure {kind}: {KINDS[kind]}": ways for kind, ways in found}
+
     def close(self) -> None:
         if self._engine is not None:
             self._engine.close()
@@ -57,4 +56,4 @@ class LlamaCppBackend:
 class Strict(LlamaCppBackend):
     """Knows of no failure, so that a reproducer fails in full."""
 
-    workarounds = {}  # noqa: RUF012
+    kinds = ()

@@ -5,12 +5,13 @@ from dataclasses import dataclass
 from functools import cache
 from itertools import accumulate, count
 from pathlib import Path
-from typing import Literal
+from typing import cast
 
 import numpy as np
 from numpy.typing import NDArray
 
 from multikv_conformance.backends.llama_cpp.build import build, find_source
+from multikv_conformance.backends.llama_cpp.choices import choices_of
 from multikv_conformance.backends.llama_cpp.convert import convert
 from multikv_conformance.backends.llama_cpp.library import (
     CacheType,
@@ -20,26 +21,9 @@ from multikv_conformance.backends.llama_cpp.library import (
     Settings,
 )
 from multikv_contract import Chunk, PoolFull, RollbackTooFar
-from multikv_contract.formats import from_answer
 from multikv_contract.sequences import Room, Setup
 
 _NO_SLOT = 1  # of llama_decode
-
-
-@dataclass(frozen=True)
-class Choices:
-    """A case's settings.
-
-    checkpoints: a request goes back to its own past by the partial state that llama-server keeps.
-    all_logits: it asks for those of every token, and not only of the last and the drafts.
-    """
-
-    unified: bool = True
-    micro_batch: int = 512
-    swa_full: bool = False
-    cache: Literal["f32", "f16", "f16 flash", "q8_0 flash"] = "f32"
-    checkpoints: bool = False
-    all_logits: bool = True
 
 
 @dataclass(frozen=True)
@@ -70,8 +54,7 @@ class LlamaCpp:
 
 class LlamaSequences:
     def __init__(self, model: Model, setup: Setup) -> None:
-        self._choices = choices = from_answer(Choices, setup.settings)
-        types: dict[str, CacheType] = {"f32": "f32", "f16": "f16", "q8_0": "q8_0"}
+        self._choices = choices = choices_of(setup)
         kind, *flash = choices.cache.split()
         self._settings = Settings(
             cells=setup.cache_tokens,
@@ -80,8 +63,8 @@ class LlamaSequences:
             unified=choices.unified,
             micro_batch=choices.micro_batch,
             swa_full=choices.swa_full,
-            key_type=types[kind],
-            value_type=types[kind],
+            key_type=cast(CacheType, kind),
+            value_type=cast(CacheType, kind),
             flash_attention=bool(flash),
         )
         self._context = context = Context(model, self._settings)
