@@ -13,7 +13,6 @@ from multikv_contract import limits
 from multikv_contract.quantities import NUMBER, SIZE, TOKENS, Quantity
 
 FORMAT_VERSION: Literal[1] = 1
-MAX_RANKS = 256
 
 
 @dataclass(frozen=True)
@@ -96,7 +95,7 @@ Tokens = Annotated[int, _whole(TOKENS, _ABOVE_0, ("le", limits.MAX_TOKENS))]
 DraftTokens = Annotated[int, _whole(NUMBER, _FROM_0, ("le", limits.MAX_DRAFT_TOKENS))]
 StepsInFlight = Annotated[int, _whole(NUMBER, _ABOVE_0, ("le", limits.MAX_STEPS_IN_FLIGHT))]
 CheckpointBlocks = Annotated[int, _whole(NUMBER, _FROM_0, ("le", limits.MAX_CHECKPOINT_BLOCKS))]
-Ranks = Annotated[int, _whole(NUMBER, _ABOVE_0, ("le", MAX_RANKS))]
+Ranks = Annotated[int, _whole(NUMBER, _ABOVE_0, ("le", limits.MAX_RANKS))]
 Name = Annotated[str, _Before(_text, (("min_length", 1),))]
 CacheName = Annotated[
     str, _Before(_text, (("min_length", 1), ("max_length", limits.MAX_NAME_LETTERS)))

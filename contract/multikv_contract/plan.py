@@ -5,7 +5,6 @@ from typing import Annotated, Literal, Protocol
 
 from multikv_contract.errors import BadInput
 from multikv_contract.fields import (
-    MAX_RANKS,
     CheckpointBlocks,
     Count,
     DraftTokens,
@@ -17,6 +16,7 @@ from multikv_contract.fields import (
     Tokens,
     at_most,
 )
+from multikv_contract.limits import MAX_RANKS
 from multikv_contract.topology import Topology
 
 Policy = Literal["published", "vllm", "optimal", "own"]

@@ -9,8 +9,8 @@ import click
 
 from multikv_cli.quantities import Amount
 from multikv_contract import BadInput, limits
-from multikv_contract.fields import MAX_RANKS
 from multikv_contract.json_text import parse_json
+from multikv_contract.limits import MAX_RANKS
 from multikv_contract.quantities import NUMBER
 
 F = TypeVar("F", bound=Callable[..., Any])

@@ -6,7 +6,15 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast, get_args
 
-from multikv_conformance.declared import LIMITS, OPTIONAL_COUNTS, OWN_CHOICES, within
+from multikv_conformance.declared import (
+    LIMITS,
+    OPTIONAL_COUNTS,
+    OWN_CHOICES,
+    PARALLELISM,
+    parallelism_of,
+    parallelism_used,
+    within,
+)
 from multikv_conformance.measures import Offer
 from multikv_conformance.traits import PLAIN, TRAIT_WORDS, Traits
 from multikv_conformance.verdict.finding import Finding, Inapplicable
@@ -51,6 +59,7 @@ WORDS: dict[str, tuple[str, ...]] = {
     "layouts": get_args(Layout),
     "limits": tuple(LIMITS),
     "abilities": get_args(Ability),
+    "parallelism": PARALLELISM,
     **TRAIT_WORDS,
 }
 _UNDECLARED = {
@@ -191,6 +200,10 @@ class Candidate:
         return tuple(limit for limit in LIMITS if limit in self.backend.limits)
 
     @property
+    def parallelism(self) -> tuple[str, ...]:
+        return tuple(word for word in PARALLELISM if word in self._words("parallelism"))
+
+    @property
     def unknown_words(self) -> list[tuple[str, str]]:
         """Each declaration, and a word in it that means nothing to this release."""
         return [
@@ -248,6 +261,9 @@ class Candidate:
             raise Unsupported(f"the backend does not have the policy {options.policy}")
         if options.layout not in self.layouts:
             raise Unsupported(f"the backend does not have the layout {options.layout}")
+        for word in parallelism_used(topology, options):
+            if word not in self.parallelism:
+                raise Unsupported(f"the backend does not declare the parallelism {word}")
 
     def known_failure(self, case: Case, finding: Finding) -> str | None:
         """An adapter of ours may know a failure of its engine by its input and its symptom."""
@@ -267,6 +283,8 @@ class Candidate:
     def _words(self, what: str) -> tuple[str, ...]:
         if what in TRAIT_WORDS:
             return self.backend.traits.words(what)
+        if what == "parallelism":
+            return parallelism_of(self.backend.part)
         if what in ("levels", "limits"):
             return tuple(getattr(self.backend, what))
         return tuple(getattr(self.backend.part, what, _UNDECLARED[what]))

@@ -58,6 +58,27 @@ def with_ranks(random: Random, case: Case, parallelism: Collection[str]) -> Case
         return case
 
 
+def simpler_ranks(case: Case) -> Iterator[Case]:
+    """For shrinking: one memory for all stages, two stages as one, two ranks, or no replica."""
+    options, pipeline = case.options, case.options.pipeline
+    if pipeline and pipeline.memory_bytes:
+        one = replace(options, pipeline=replace(pipeline, memory_bytes=None))
+        for memory in sorted(set(pipeline.memory_bytes)):
+            yield replace(case, options=replace(one, memory_bytes=memory))
+    elif pipeline:
+        layers = pipeline.layers
+        for n in range(1, len(layers)):
+            joined = (*layers[: n - 1], layers[n - 1] + layers[n], *layers[n + 1 :])
+            fewer = Pipeline(layers=joined, stage=pipeline.stage - (pipeline.stage >= n))
+            yield replace(case, options=replace(options, pipeline=fewer))
+    if options.dcp_size > 2:
+        yield replace(case, options=replace(options, dcp_size=2))
+    old = case.topology.caches
+    caches = tuple(c if isinstance(c, StateCache) else replace(c, replicated=False) for c in old)
+    if caches != old:
+        yield replace(case, topology=replace(case.topology, caches=caches))
+
+
 def _staged(case: Case, layers: tuple[int, ...]) -> Case:
     return replace(case, options=replace(case.options, pipeline=Pipeline(layers=layers)))
 

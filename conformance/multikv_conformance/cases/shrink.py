@@ -13,6 +13,7 @@ from typing import Any
 
 from multikv_conformance.cases import sequences
 from multikv_conformance.cases.reductions import defaulted, shorter, smaller_event, without_some
+from multikv_conformance.cases.ranks import simpler_ranks
 from multikv_conformance.declared import part_of
 from multikv_conformance.measures import memory_for, pools_of, without_memory_limit
 from multikv_conformance.verdict.finding import AnyCase, Finding, Mismatch
@@ -67,6 +68,7 @@ def _shrink(
         _fewer_requests,
         _smaller_events,
         _simpler_setting,
+        simpler_ranks,
         _published,
     )
     if isinstance(failure.case, SequenceCase):
@@ -147,7 +149,8 @@ def _published(case: Case) -> Iterator[Case]:
     """The policy's groups, published, so that they no longer depend on the number of caches."""
     if case.options.policy != "published" and len(case.topology.caches) > FEW_CACHES:
         with suppress(MultikvError):
-            groups = tuple(g.caches for g in plan_of(case.topology, case.options).groups)
+            whole = replace(without_memory_limit(case.options), pipeline=None)
+            groups = tuple(g.caches for g in plan_of(case.topology, whole).groups)
             topology = replace(case.topology, groups=groups)
             yield replace(
                 case, topology=topology, options=replace(case.options, policy="published")
@@ -173,7 +176,8 @@ def _fewer_caches(case: Case) -> Iterator[Case]:
         for memory in dict.fromkeys(
             (fitted, as_many) if case.events or case.workload else (same, fitted)
         ):
-            yield replace(smaller, options=replace(case.options, memory_bytes=memory))
+            if memory:  # a stage with no cache needs none
+                yield replace(smaller, options=replace(case.options, memory_bytes=memory))
 
 
 def _smaller_events(case: Case) -> Iterator[Case]:

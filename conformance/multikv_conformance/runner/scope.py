@@ -32,6 +32,8 @@ def _lacks(candidate: Candidate) -> Iterator[str]:
     declared: dict[str, Sequence[str]]
     declared = {"levels": candidate.levels, "policies": (*candidate.policies, "own")}
     declared |= {"layouts": candidate.layouts, "abilities": candidate.backend.offer.abilities}
+    if {"plan", "index"} & {*candidate.levels}:
+        declared["parallelism"] = candidate.parallelism
     for what, words in declared.items():
         if missing := [word for word in WORDS[what] if word not in words]:
             yield f"{what} {', '.join(missing)}"

@@ -8,9 +8,9 @@ from typing import Any, cast
 from multikv_conformance.answers import index_answer, plan_answer
 from multikv_conformance.backends.candidate import REFERENCE
 from multikv_conformance.judges.index import check_accessors, compare_index
-from multikv_conformance.judges.invariants import check_plan
+from multikv_conformance.judges.invariants import check_plan, check_stages
 from multikv_conformance.judges.plan import compare_plan, with_absent_fields
-from multikv_conformance.measures import waste
+from multikv_conformance.measures import plan_or_refusal, waste
 from multikv_conformance.runner.planned import Planned, prescribes_overlap
 from multikv_conformance.verdict.finding import AnyCase, Inapplicable, Mismatch, Notes, mismatch
 from multikv_contract import (
@@ -21,6 +21,7 @@ from multikv_contract import (
     Plan,
     Unsupported,
 )
+from multikv_reference.ranks import each_stage
 
 
 def levels_of(case: AnyCase) -> list[Level]:
@@ -85,6 +86,9 @@ class Trial(Planned):
                 check_plan(case.topology, case.options, answer)
                 self._check_waste(answer, case.expect["waste_at_most"])
         elif reference is None:
+            if case.options.pipeline:
+                stages = [replace(case, options=each) for each in each_stage(case.options)]
+                check_stages([plan_or_refusal(self.candidate.backend, each) for each in stages])
             self._skip_overlap(self.packed)  # getting it applies the invariants
         else:
             expect = cast(dict[str, Any], plan_answer(reference))

@@ -8,7 +8,6 @@ from multikv_conformance.backends.candidate import Candidate
 from multikv_conformance.cases.generated import generated_case
 from multikv_conformance.cases.ranks import deployments, stages_of, with_ranks
 from multikv_conformance.cases.topologies import AWKWARD
-from multikv_conformance.declared import PARALLELISM, parallelism_of
 from multikv_conformance.runner.check import Check
 from multikv_conformance.runner.named import Named
 from multikv_conformance.runner.planned import prescribes_overlap
@@ -25,7 +24,7 @@ Words = tuple[str, ...]
 
 def rank_checks(candidate: Candidate, settings: Settings, level: Level) -> Iterator[Check]:
     """Each case is judged on every one of its stages."""
-    words = tuple(word for word in PARALLELISM if word in parallelism_of(candidate.backend.part))
+    words = candidate.parallelism
     if not words or level not in _GENERATED:
         return
 

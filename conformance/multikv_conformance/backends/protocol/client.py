@@ -75,6 +75,7 @@ class EngineBackend:
         else:  # the plans are the reference's
             self.policies = _known_or_all(hello["policies"], _NAMED_POLICIES)
             self.layouts = _known_or_all(hello["layouts"], get_args(Layout))
+        self.parallelism = hello["parallelism"].texts() if hello["parallelism"] else ()
         self.block_ids = hello["block_ids"].value
         self.limits = hello["limits"].texts() if hello["limits"] else ()
         self._features = hello["features"].texts() if hello["features"] else ()

@@ -115,7 +115,7 @@ class AskedIndex(ListedIndex):
 
     @property
     def first_name(self) -> str:
-        return self._connection.ask("first_name")["name"].text()
+        return self._connection.ask("first_name", {}, [UnknownCache])["name"].text()
 
     @property
     def num_group_block_tables(self) -> int:

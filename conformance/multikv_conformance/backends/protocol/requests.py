@@ -22,9 +22,10 @@ def record(request: Field, key: str, kind: type[T]) -> T:
         raise error.inside(key) from None
 
 
-def read_planned(request: Field) -> tuple[Topology, Plan]:
+def read_planned(request: Field, *, may_be_empty: bool = False) -> tuple[Topology, Plan]:
     """A topology, and a plan of its caches."""
-    topology, plan = record(request, "topology", Topology), read_sent_plan(request)
+    topology = record(request, "topology", Topology)
+    plan = read_sent_plan(request, may_be_empty=may_be_empty)
     names = dict.fromkeys(cache.name for cache in topology.caches)
     for name in chain(plan.pages, *(group.caches for group in plan.groups)):
         if name not in names:
@@ -32,11 +33,11 @@ def read_planned(request: Field) -> tuple[Topology, Plan]:
     return topology, plan
 
 
-def read_sent_plan(request: Field) -> Plan:
-    """A plan whose fields agree with each other."""
+def read_sent_plan(request: Field, *, may_be_empty: bool = False) -> Plan:
+    """A plan whose fields agree with each other. That of a pipeline stage may have no cache."""
     plan = record(request, "plan", Plan)
     placed = [name for group in plan.groups for name in group.caches]
-    if not placed or sorted(placed) != sorted(plan.pages):
+    if not (placed or (may_be_empty and plan.groups)) or sorted(placed) != sorted(plan.pages):
         raise BadInput("must hold each cache that has a page once, and no other", "plan.groups")
     for number, group in enumerate(plan.groups):
         if (group.span is not None) != (group.keep in ("window", "chunk")):

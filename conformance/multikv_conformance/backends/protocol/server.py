@@ -140,6 +140,8 @@ class Server:
         if self._backend.shows_only_logits:
             hello["features"].append("sequences")
             hello["settings"] = candidate.settings
+        if candidate.parallelism and self._backend.part is not REFERENCE:
+            hello["parallelism"] = candidate.parallelism
         hello |= {"limits": candidate.limits} if candidate.limits else {}
         return hello | ({"block_ids": "own"} if candidate.own_block_ids else {})
 
@@ -152,7 +154,7 @@ class Server:
         return dict(in_full(plan))
 
     def index(self, request: Field) -> Result:
-        topology, plan = read_planned(request)
+        topology, plan = read_planned(request, may_be_empty=True)
         return index_json(self._index.replace(lambda: self._backend.index(topology, plan)))
 
     def find(self, request: Field) -> Result:
