@@ -79,12 +79,14 @@ class Room(Record):
 
     cache_tokens: of all requests together, shared or not. max_len: of one request.
     step_tokens: the most that it may be sent in one step.
+    draft_tokens: after a chunk of one token and up to so many drafts, it rolls back any of them.
     narrow: whether its cache or its arithmetic is narrower than float32.
     """
 
     cache_tokens: Tokens
     max_len: Tokens
     step_tokens: Tokens
+    draft_tokens: DraftTokens = 0
     narrow: bool = False
 
 

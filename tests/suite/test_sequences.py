@@ -82,6 +82,19 @@ def test_a_refusal_needs_a_full_cache_and_changes_nothing():
     assert judged(refused, engines.Texts).seen["refused steps"] == 1
 
 
+def test_promised_drafts_must_roll_back():
+    class Promises(engines.Texts):
+        def __init__(self, *given):
+            super().__init__(*given)
+            self.room = replace(self.room, draft_tokens=5)
+
+    drafts = Batch((Chunk("a", (1, 2, 3, 4, 5), 4),))
+    assert judged(life(drafts, Rollback("a", 4)), engines.Texts).seen["steps"] == 1
+    assert judged(life(drafts, step(b=1), Rollback("a", 4)), Promises).seen["steps"] == 2
+    with pytest.raises(Mismatch, match="it refuses to roll a back to 1 tokens"):
+        judged(life(drafts, Rollback("a", 4)), Promises)
+
+
 def test_a_behaviour_counts_once_it_has_been_read():
     events = step(a=4), Rollback("a", 1), Fork("a", "b"), Save("a", "s"), Restore("c", "s")
     names = "rollbacks", "forks", "restores"
@@ -121,7 +134,7 @@ def test_a_known_failure_hides_no_other_fault_in_its_case():
         return case, start
 
     def knowing(**kinds):
-        return {"workarounds": lambda _, case: kinds}
+        return {"workarounds": lambda *_: kinds}
 
     class Both(engines.ForksBeforeRollback, engines.RestoresNothingOverARequest):
         pass

@@ -270,10 +270,12 @@ class Candidate:
         knows = getattr(self.backend.part, "known_failure", None)
         return knows and knows(case, finding)
 
-    def workarounds(self, case: SequenceCase) -> Mapping[str, Sequence[Workaround]]:
+    def workarounds(
+        self, case: SequenceCase, finding: Finding
+    ) -> Mapping[str, Sequence[Workaround]]:
         """An adapter of ours may know the ways round each failure that a life cycle could meet."""
         knows = getattr(self.backend.part, "workarounds", None)
-        return knows(case) if knows else {}
+        return knows(case, finding) if knows else {}
 
     def close(self) -> None:
         """Ends the backend's process, if it has one."""

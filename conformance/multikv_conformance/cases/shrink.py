@@ -12,8 +12,8 @@ from itertools import islice, pairwise
 from typing import Any
 
 from multikv_conformance.cases import sequences
-from multikv_conformance.cases.reductions import defaulted, shorter, smaller_event, without_some
 from multikv_conformance.cases.ranks import simpler_ranks
+from multikv_conformance.cases.reductions import defaulted, shorter, smaller_event, without_some
 from multikv_conformance.declared import part_of
 from multikv_conformance.measures import memory_for, pools_of, without_memory_limit
 from multikv_conformance.verdict.finding import AnyCase, Finding, Mismatch

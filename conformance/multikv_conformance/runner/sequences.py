@@ -30,7 +30,7 @@ def generated_life_cycles(candidate: Candidate, checkpoint: str, seeds: Iterable
 
 
 def judge_sequences(case: SequenceCase, candidate: Candidate, notes: Notes) -> Notes:
-    """A failure is a known one, and so a skip, only if each way round its input makes the case pass.
+    """A failure is a known one, and so a skip, only if the case passes by each way round it.
 
     So the same symptom on other input fails, and so does another fault later in the same case.
     """
@@ -39,7 +39,7 @@ def judge_sequences(case: SequenceCase, candidate: Candidate, notes: Notes) -> N
     failure = _failure(case, candidate, (), notes)
     if failure is None:
         return notes
-    known = candidate.workarounds(case)
+    known = candidate.workarounds(case, failure.finding)
     if not known or any(
         _failure(case, candidate, ways, notes) for ways in product(*known.values())
     ):

@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 
 Tokens = tuple[int, ...]
 _HAS_ROOM = "An engine refuses nothing for lack of room while it has the room that it stated."
+_ROLLS_BACK = "An engine rolls back as many of the last step's drafts as it stated that it can."
 _ANSWERS = (
     f"A chunk gets {VOCABULARY} logits a token: for its drafts and the token before, or more."
 )
@@ -65,9 +66,12 @@ class Player:
         self.room = engine.room
         self._live: dict[str, History] = {}
         self._saved: dict[str, History] = {}
+        self._drafts: dict[str, int] = {}  # those that it has promised to roll back
         self.readings: list[Reading] = []
         self.seen = Counter[str]()
         for self._number, event in enumerate(case.events):
+            if not isinstance(event, Rollback):
+                self._drafts = {}
             with suppress(Unsupported):
                 self._apply(event)
 
@@ -132,6 +136,8 @@ class Player:
                 chunk.tokens
             ):
                 raise self._failure(f"logits of {name}: got {list(logits.shape)}", _ANSWERS)
+            if len(chunk.tokens) - 1 == chunk.drafts <= self.room.draft_tokens:
+                self._drafts[name] = chunk.drafts
             before = self._live.get(name, History())
             self.seen.update(before.unread if name in self._live else ["requests"])
             line = f"{name} goes on from token {len(before.tokens)}, in a step with {sizes}"
@@ -141,9 +147,13 @@ class Player:
 
     def _rollback(self, request: str, length: int) -> None:
         before = self._live[request]
+        is_promised = len(before.tokens) - length <= self._drafts.pop(request, 0)
         try:
             kept = self._engine.rollback(request, length)
-        except RollbackTooFar:
+        except (RollbackTooFar, Unsupported) as refusal:
+            if is_promised:
+                difference = f"it refuses to roll {request} back to {length} tokens: {refusal}"
+                raise self._failure(difference, _ROLLS_BACK, before.story[-1:], "drafts") from None
             line = f"a rollback of {request} to {length} tokens is refused"
             self._live[request] = self._after(before, line, "refused rollbacks")
             return
@@ -194,5 +204,8 @@ class Player:
     def _mark_all(self, line: str, behaviour: str) -> None:
         self._live |= {name: self._after(h, line, behaviour) for name, h in self._live.items()}
 
-    def _failure(self, difference: str, rule: str) -> Mismatch:
-        return Mismatch(Finding("forward", f"event {self._number}", difference, rule))
+    def _failure(
+        self, difference: str, rule: str, story: tuple[str, ...] = (), checker: str = ""
+    ) -> Mismatch:
+        subject = f"event {self._number}"
+        return Mismatch(Finding("forward", subject, difference, rule, story, checker))

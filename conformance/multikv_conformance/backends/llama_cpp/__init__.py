@@ -11,6 +11,7 @@ from multikv_conformance.backends.llama_cpp.choices import SETTINGS
 from multikv_conformance.backends.llama_cpp.convert import convert
 from multikv_conformance.backends.llama_cpp.known import KINDS, workarounds
 from multikv_conformance.backends.protocol.client import EngineBackend
+from multikv_conformance.verdict.finding import Finding
 from multikv_contract.sequences import SequenceCase, Sequences, Setup
 
 __all__ = ["LlamaCppBackend", "Strict"]
@@ -44,8 +45,8 @@ class LlamaCppBackend:
             self._engine = EngineBackend(shlex.join(_SERVE))
         return self._engine.sequences(folder, setup)
 
-    def workarounds(self, case: SequenceCase) -> dict[str, list[Workaround]]:
-        found = ((kind, ways) for kind, ways in workarounds(case) if kind in self.kinds)
+    def workarounds(self, case: SequenceCase, finding: Finding) -> dict[str, list[Workaround]]:
+        found = ((kind, ways) for kind, ways in workarounds(case, finding) if kind in self.kinds)
         return {f"known failure {kind}: {KINDS[kind]}": ways for kind, ways in found}
 
     def close(self) -> None:

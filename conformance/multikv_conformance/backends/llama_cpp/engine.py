@@ -72,6 +72,7 @@ class LlamaSequences:
             cache_tokens=context.cells,
             max_len=context.cells_per_sequence,
             step_tokens=context.batch,
+            draft_tokens=context.rollback_depth,
             narrow=kind != "f32",
         )
         self._ids: dict[str, int] = {}

@@ -9,6 +9,7 @@ from typing import Any, cast
 
 from multikv_conformance.backends.candidate import Start, Workaround
 from multikv_conformance.backends.llama_cpp.choices import choices_of
+from multikv_conformance.verdict.finding import Finding
 from multikv_contract import Batch, Chunk, Fork, RollbackTooFar
 from multikv_contract.sequences import Event, Reload, Restore, Save, SequenceCase, Sequences, Setup
 from multikv_models.checkpoints import CHECKPOINTS
@@ -19,21 +20,31 @@ KINDS = {
     "window-purged-by-dry-run": "a batch's dry run purges window rows that it still needs",
     "fork-after-rollback": "a fork after a rollback gets the state of the rejected drafts",
     "rollback-after-cells-moved": "a state moves to another cell without its snapshots",
+    "rollback-refused": "a state that has moved to another cell cannot roll its drafts back",
     "queued-copy": "a fork between streams is only queued, and saves and restores overtake it",
 }
 _COPY = "(fork)"
 
 
-def workarounds(case: SequenceCase) -> Iterator[tuple[str, list[Workaround]]]:
-    """Each kind that the case could meet. The first needs two things, so there are two ways round."""
+def workarounds(case: SequenceCase, finding: Finding) -> Iterator[tuple[str, list[Workaround]]]:
+    """Each kind that the case could meet. One that needs two things has two ways round it."""
+    if finding.checker not in ("logits", "drafts"):
+        return
     keeps = {retention(cache)[0] for cache in CHECKPOINTS[case.checkpoint].topology.caches}
     if "window" in keeps:
         yield "window-purged-by-dry-run", [_in_micro_batches, _without_reused_cells]
-    if "state" in keeps and case.setup.draft_tokens:
+    if case.setup.draft_tokens and ("state" in keeps or _is_deepseek(case)):
         yield "fork-after-rollback", [partial(_called_by, _ForksByCopy)]
-        yield "rollback-after-cells-moved", [partial(_called_by, _KeepsMovedStates)]
-    if _without_overtaken_forks(case, cast(Start, None))[0] != case:
+    if case.setup.draft_tokens and "state" in keeps:
+        kind = "rollback-refused" if finding.checker == "drafts" else "rollback-after-cells-moved"
+        yield kind, [_without_moved_drafts]
+    if _overtaken_forks(case):
         yield "queued-copy", [_without_overtaken_forks]
+
+
+def _is_deepseek(case: SequenceCase) -> bool:
+    """Its compressors have states, and each of its sequences has a stream, unified or not."""
+    return bool(CHECKPOINTS[case.checkpoint].config["model_type"] == "deepseek_v4")
 
 
 def _in_micro_batches(case: SequenceCase, start: Start) -> tuple[SequenceCase, Start]:
@@ -51,25 +62,42 @@ def _in_micro_batches(case: SequenceCase, start: Start) -> tuple[SequenceCase, S
 
 
 def _without_reused_cells(case: SequenceCase, start: Start) -> tuple[SequenceCase, Start]:
-    """The cache is large, and a reload before each step drops the rows that have left the window."""
+    """The cache is large, and a reload before each step drops the rows outside the window."""
     setup = replace(case.setup, settings=case.setup.settings | {"swa_full": True})
     case = _rewritten(case, lambda _, event: [*[Reload()] * isinstance(event, Batch), event])
     return _without_overtaken_forks(replace(case, setup=setup), start)
 
 
-def _without_overtaken_forks(case: SequenceCase, start: Start) -> tuple[SequenceCase, Start]:
-    """A fork that a save or a restore follows before the next step is made by those two instead."""
-
-    def copied(number: int, event: Event) -> list[Event]:
+def _overtaken_forks(case: SequenceCase) -> dict[int, Fork]:
+    """Those between streams that a save or a restore follows before the next step."""
+    has_streams = not choices_of(case.setup).unified or _is_deepseek(case)
+    forks = {}
+    for number, event in enumerate(case.events if has_streams else ()):
         later = takewhile(lambda each: not isinstance(each, Batch), case.events[number:])
         if isinstance(event, Fork) and any(isinstance(e, Save | Restore | Reload) for e in later):
-            return [
-                Save(event.request, f"{_COPY}{number}"),
-                Restore(event.child, f"{_COPY}{number}"),
-            ]
-        return [event]
+            forks[number] = event
+    return forks
 
-    return case if choices_of(case.setup).unified else _rewritten(case, copied), start
+
+def _without_overtaken_forks(case: SequenceCase, start: Start) -> tuple[SequenceCase, Start]:
+    """A save and a restore take their place."""
+    copies: dict[int, list[Event]] = {
+        number: [Save(fork.request, f"{_COPY}{number}"), Restore(fork.child, f"{_COPY}{number}")]
+        for number, fork in _overtaken_forks(case).items()
+    }
+    return _rewritten(case, lambda number, event: copies.get(number, [event])), start
+
+
+def _without_moved_drafts(case: SequenceCase, start: Start) -> tuple[SequenceCase, Start]:
+    """A step of two other requests can move a state, so drafts are verified after it, alone."""
+
+    def apart(_: int, event: Event) -> list[Event]:
+        if not isinstance(event, Batch) or len(event.chunks) < 3:
+            return [event]
+        plain = tuple(chunk for chunk in event.chunks if not chunk.drafts)
+        return [Batch(plain), *(Batch((chunk,)) for chunk in event.chunks if chunk.drafts)]
+
+    return _called_by(_KeepsMovedStates, _rewritten(case, apart), start)
 
 
 def _rewritten(case: SequenceCase, new: Callable[[int, Event], Iterable[Event]]) -> SequenceCase:
@@ -108,7 +136,7 @@ class _ForksByCopy(_Caller):
 
 
 class _KeepsMovedStates(_Caller):
-    """Two other requests in a step can move a state. It is then not rolled back until it runs."""
+    """A state that may have moved is not rolled back until it has run again."""
 
     def __init__(self, engine: Sequences) -> None:
         super().__init__(engine)
