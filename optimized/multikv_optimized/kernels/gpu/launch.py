@@ -5,7 +5,6 @@ a table, which doubles.
 """
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import torch
@@ -13,9 +12,9 @@ from torch import Tensor
 
 from multikv_contract import Pooling, Selection
 from multikv_optimized.kernels import batch as recipes
-from multikv_optimized.kernels.batch import Batch, Recipe, power_of_two
+from multikv_optimized.kernels.batch import Batch, Recipe
 from multikv_optimized.kernels.geometry import Rows, States
-from multikv_optimized.kernels.gpu import attend, history, rows, select, states, tiles
+from multikv_optimized.kernels.gpu import history, reading, rows, states, tiles
 from multikv_optimized.kernels.gpu.arguments import page_heads, pages, raw, writing
 from multikv_optimized.kernels.gpu.staging import Staging, upload
 from multikv_optimized.kernels.protocol import Move
@@ -81,7 +80,7 @@ class TritonKernels:
         rows.pool(
             ceil_div(count, tile["RUNS"]),
             ceil_div(channels, tile["COLUMNS"]),
-            **self._reading(cache) | page_heads(cache) | tile,
+            **reading.through_table(self._staged, cache) | page_heads(cache) | tile,
             out=out,
             rows=raw(new_rows),
             runs=self._staged[runs],
@@ -94,38 +93,7 @@ class TritonKernels:
         )
 
     def select(self, cache: Rows, queries: Tensor, weights: Tensor, out: Selection) -> None:
-        tokens, heads, dim = queries.shape
-        room = self._most_rows(cache)
-        ranks = out.rows.new_empty((tokens, room))
-        visible = self._staged[recipes.visible_rows, cache.retention]
-        tile = tiles.scoring(cache, heads, dim, self._batch.longest_chunk == 1)
-        token_tiles = self._staged[recipes.token_tiles, tile["TOKENS"]]
-        select.score(
-            len(token_tiles),
-            tiles.splits(len(token_tiles) * tile["num_warps"], room),
-            **self._reading(cache) | tile,
-            ranks=ranks,
-            queries=queries,
-            weights=weights,
-            tiles=token_tiles,
-            visible=visible,
-            room=room,
-            ROW_STRIDE=cache.row_stride // cache.dtype.itemsize,
-            HEADS=heads,
-            DIM=dim,
-        )
-        tile = tiles.ranking(room)
-        select.keep_best(
-            ceil_div(tokens, tile["TOKENS"]),
-            **tile,
-            rows=out.rows,
-            counts=out.counts,
-            ranks=ranks,
-            visible=visible,
-            tokens=tokens,
-            room=room,
-            K=out.rows.shape[1],
-        )
+        reading.run_selection(self._staged, self._batch, cache, queries, weights, out)
 
     def attend(
         self,
@@ -135,75 +103,7 @@ class TritonKernels:
         sinks: Tensor | None,
         out: Tensor,
     ) -> None:
-        if queries.dtype not in (torch.bfloat16, torch.float16):
-            queries = queries.float()
-        tokens, heads, value_dim = out.shape
-        launches = [self._attention(queries, *reading, value_dim) for reading in readings]
-        parts = sum(splits for _, splits, _ in launches)
-        sums = out.new_empty((parts, tokens, heads, value_dim))
-        norms = out.new_empty((parts, tokens, heads, 2))
-        first_part = 0
-        for programs, splits, arguments in launches:
-            attend.attend(
-                programs,
-                splits,
-                **arguments,
-                sums=sums,
-                norms=norms,
-                first_part=first_part,
-                scale=scale,
-            )
-            first_part += splits
-        values = power_of_two(value_dim)
-        count = max(tiles.NUMBERS // values, 1)
-        attend.merge(
-            ceil_div(tokens * heads, count),
-            out=out,
-            sums=sums,
-            norms=norms,
-            sinks=sinks,
-            parts=parts,
-            count=tokens * heads,
-            QUERY_HEADS=heads,
-            VALUE_DIM=value_dim,
-            SINKS=sinks is not None,
-            QUERIES=count,
-            VALUES=values,
-        )
-
-    def _attention(
-        self, queries: Tensor, cache: Rows, chosen: Selection | None, value_dim: int
-    ) -> tuple[int, int, dict[str, Any]]:
-        """One reading's programs, splits and arguments."""
-        group = queries.shape[1] // cache.heads
-        one_token = chosen is not None or self._batch.longest_chunk == 1
-        tile = tiles.attention(
-            cache, queries.dtype, group, value_dim, one_token, chosen is not None
-        )
-        tile_tokens = 1 if one_token else tile["QUERIES"] // tile["GROUP_TILE"]
-        token_tiles = self._staged[recipes.token_tiles, tile_tokens]
-        programs = len(token_tiles) * cache.heads * ceil_div(group, tile["GROUP_TILE"])
-        most_rows = self._most_rows(cache) if chosen is None else chosen.rows.shape[1]
-        asking = tile_tokens * min(group, tile["GROUP_TILE"])
-        least_rows = tiles.least_rows(cache, asking, queries.itemsize, value_dim)
-        arguments = self._reading(cache) | page_heads(cache) | tile
-        arguments.update(
-            queries=queries,
-            tiles=token_tiles,
-            visible=self._staged[recipes.visible_rows, cache.retention],
-            selected=chosen and chosen.rows,
-            selected_counts=chosen and chosen.counts,
-            selected_width=most_rows,
-            least_rows=least_rows,
-            tokens=len(queries),
-            GROUP=group,
-            KEY_DIM=cache.key_dim,
-            VALUE_DIM=value_dim,
-            LATENT=cache.value_dim is None,
-            SELECTS=chosen is not None,
-        )
-        splits = tiles.splits(programs * tile["num_warps"], most_rows, least_rows)
-        return programs, splits, arguments
+        reading.run_attention(self._staged, self._batch, queries, readings, scale, sinks, out)
 
     def taps(self, state: States, values: Tensor, out: Tensor) -> None:
         history.run_taps(self._staged, state, values, out)
@@ -268,20 +168,3 @@ class TritonKernels:
             solved=solved,
             first_segments=self._staged[recipes.first_tiles, size],
         )
-
-    def _reading(self, cache: Rows) -> dict[str, Any]:
-        """The arguments with which a kernel finds rows through a table."""
-        table = self._staged[recipes.table_of(cache)]
-        return pages(cache) | {
-            "table": table,
-            "columns": table.shape[1],
-            "BLOCK_ROWS": cache.block_rows,
-        }
-
-    def _most_rows(self, cache: Rows) -> int:
-        """No token sees more rows than this, until the cache's table widens."""
-        _, span, tokens_per_row = cache.retention
-        if cache.addressing is None:
-            return power_of_two(self._batch.longest_request // tokens_per_row)
-        held: int = self._batch[recipes.table_of(cache)].shape[1] * cache.block_rows
-        return min(held, ceil_div(span, tokens_per_row)) if span else held
