@@ -17,8 +17,8 @@ from multikv_contract.errors import MissingPackage
 
 # Each is the function of that name in the module of that name, imported only when it is run.
 _COMMANDS = (
-    *("audit", "check", "diff", "export", "faults", "golden", "plan", "schema", "serve"),
-    "topology",
+    *("audit", "check", "claims", "diff", "export", "faults", "golden", "kit", "plan", "schema"),
+    *("serve", "topology", "vectors"),
 )
 
 

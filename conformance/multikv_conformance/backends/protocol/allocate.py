@@ -5,16 +5,18 @@ from collections.abc import Sequence
 from multikv_conformance.backends.protocol.connection import Connection
 from multikv_conformance.backends.protocol.fields import Field
 from multikv_conformance.backends.protocol.messages import in_full, read_step
-from multikv_contract import Chunk, EventRefused, GroupId, Options, Plan, Step
+from multikv_contract import Chunk, EventRefused, GroupId, Step
 from multikv_contract.limits import MAX_BLOCK_ID
 
 _REFUSALS = tuple(EventRefused.__subclasses__())
 
 
-def open_allocator(connection: Connection, plan: Plan, options: Options) -> "EngineAllocator":
-    answer = connection.ask("allocator", {"plan": in_full(plan), "options": in_full(options)})
+def open_allocator(
+    connection: Connection, fields: dict[str, object], groups: int
+) -> "EngineAllocator":
+    answer = connection.ask("allocator", fields)
     kind = ScheduledAllocator if answer["scheduled"].value is True else EngineAllocator
-    return kind(connection, len(plan.groups))
+    return kind(connection, groups)
 
 
 class EngineAllocator:

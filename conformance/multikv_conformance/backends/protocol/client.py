@@ -107,8 +107,13 @@ class EngineBackend:
         untold = {} if "borrows" in self._features else topology.borrows
         return AskedIndex(answer, topology, plan, self.limits, self.connection, untold)
 
-    def allocator(self, plan: Plan, options: Options) -> Allocator:
-        return open_allocator(self.connection, plan, options)
+    def allocator(
+        self, plan: Plan, options: Options, topology: Topology | None = None
+    ) -> Allocator:
+        fields = in_full({"plan": plan, "options": options})
+        if topology is not None:
+            fields["topology"] = topology_json(topology, self._features)
+        return open_allocator(self.connection, fields, len(plan.groups))
 
     def _scheduler(
         self, topology: Topology, plan: Plan, options: Options, serving: Serving
