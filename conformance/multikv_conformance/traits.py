@@ -30,7 +30,7 @@ EPSILON: dict[Dtype, float] = {"float32": 0.0, "bfloat16": 2**-7, "float16": 2**
 
 @dataclass(frozen=True)
 class Traits:
-    """docs/stores.md says what each means."""
+    """docs/engines.md says what each means."""
 
     precision: str = "float32"
     page_layouts: tuple[str, ...] = ()

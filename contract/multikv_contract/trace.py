@@ -320,7 +320,7 @@ Record = Annotated[
 
 
 class Scheduler(Protocol):
-    """The allocate level of an engine that schedules itself. docs/scheduling.md has the rules."""
+    """The allocate level of an engine that schedules itself. docs/traces.md has the rules."""
 
     @property
     def header(self) -> Header:

@@ -1,6 +1,6 @@
 """A workload: what clients and the world do to an engine that schedules itself.
 
-It never says what is batched, evicted or preempted. docs/scheduling.md states the rules.
+It never says what is batched, evicted or preempted. docs/traces.md states the rules.
 """
 
 from dataclasses import dataclass, field

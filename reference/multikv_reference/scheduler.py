@@ -1,4 +1,4 @@
-"""A scheduler over any allocator. docs/scheduling.md states these rules in words."""
+"""A scheduler over any allocator. docs/traces.md states these rules in words."""
 
 from dataclasses import dataclass, field
 from math import lcm

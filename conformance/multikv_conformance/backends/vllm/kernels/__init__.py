@@ -1,1 +1,1 @@
-"""vLLM's Triton kernels as a store, in the interpreter. See docs/vllm-kernels.md."""
+"""vLLM's Triton kernels as a store, in the interpreter. See docs/vllm.md."""

@@ -1,4 +1,4 @@
-"""vLLM's real V2 model runner, on a CPU. See docs/vllm-worker.md."""
+"""vLLM's real V2 model runner, on a CPU. See docs/vllm.md."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

@@ -104,7 +104,7 @@ struct Tick {
   MULTIKV_FIELDS(accept, finish, fail, reset)
 };
 
-// It logs its Header as it is made, and then all that it does. docs/scheduling.md has the rules.
+// It logs its Header as it is made, and then all that it does. docs/traces.md has the rules.
 struct Scheduler {
   virtual ~Scheduler() = default;
   virtual void submit(const Submit& request) = 0;
