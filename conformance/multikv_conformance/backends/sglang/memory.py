@@ -14,13 +14,17 @@ from multikv_contract import trace
 
 
 class Watched:
-    """A pool. Each of `buffers` has a row for each slot, and all must be moved together."""
+    """A pool. Each of `buffers` has a row for each slot, and all must be moved together.
 
-    def __init__(self, number: int, buffers: Sequence[Any], page: int) -> None:
+    The pages of its `host` buffers, if it has any, are numbered after the device's.
+    """
+
+    def __init__(self, number: int, page: int, buffers: Sequence[Any], host: Sequence[Any]) -> None:
         self._number, self._page, self._serial = number, page, count(1)
-        self.blocks = min(len(buffer) for buffer in buffers) // page
-        self._rows = [buffer[: self.blocks * page].numpy() for buffer in buffers]
+        self._rows = [buffer[: len(buffer) // page * page].numpy() for buffer in buffers]
+        self._host = [buffer.zero_().numpy() for buffer in host]
         self._known = self._content()
+        self.blocks = len(self._known)
 
     def write(self, slots: Sequence[int]) -> None:
         stamps = np.array([self._number + 8 * next(self._serial) for _ in slots], np.float32)
@@ -52,7 +56,10 @@ class Watched:
 
     def _content(self) -> Any:
         """Each slot's stamp, by page; -1 where its elements differ."""
-        rows = np.concatenate([each.reshape(len(each), -1) for each in self._rows], axis=1)
+        rows = np.hstack([each.reshape(len(each), -1) for each in self._rows])
+        if self._host:
+            host = np.hstack([each.reshape(len(each) * self._page, -1) for each in self._host])
+            rows = np.vstack([rows, host])
         is_whole = (rows == rows[:, :1]).all(axis=1)
         return np.where(is_whole, rows[:, 0], -1).reshape(-1, self._page)
 

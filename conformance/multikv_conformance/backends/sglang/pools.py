@@ -31,17 +31,24 @@ class Pools:
                 ahead = server.spec_algorithm.is_eagle() and not (span or shape.state_chunk)
                 keep: GroupKeep = "window" if span else "all"
                 self.groups.append(trace.Group(keep, page, span, number, reads_ahead=ahead))
-                self.memory.append(Watched(number, cache.get_kv_buffer(layer), page))
+                host = self._host("swa" if span else "kv")
+                parts = [host.k_buffer, host.v_buffer] if host else []
+                self.memory.append(Watched(number, page, cache.get_kv_buffer(layer), parts))
         self.states = range(len(self.groups), len(self.groups) + 2 * bool(shape.state_chunk))
         for number in self.states:
             states = self.runner.token_to_kv_pool_allocator.state.pool.mamba_cache
-            buffer = states.temporal if number == self.states[0] else states.conv[0]
+            is_ssm, host = number == self.states[0], self._host("mamba")
+            buffer = states.temporal if is_ssm else states.conv[0]
+            parts = [host.temporal_buffer if is_ssm else host.conv_buffer[0]] if host else []
             self.groups.append(trace.Group("state", 1, pool=number))
-            self.memory.append(Watched(number, [buffer[0]], 1))
+            self.memory.append(Watched(number, 1, [buffer[0]], parts))
+        self._spare = [0] * len(self.groups)  # the host's pages, which no request holds
+        pairs = zip(self.memory, self.free().blocks, strict=True)
+        self._spare = [memory.blocks - 1 - free for memory, free in pairs]
 
     def sizes(self) -> tuple[trace.Pool, ...]:
-        """Before any request has come. Page 0 takes what padding writes."""
-        return tuple(trace.Pool(1 + free, (0,)) for free in self.free().blocks)
+        """Page 0 takes what padding writes."""
+        return tuple(trace.Pool(memory.blocks, (0,)) for memory in self.memory)
 
     def free(self) -> trace.Free:
         stats = self._server.pool_stats_observer.get_pool_stats()
@@ -50,7 +57,8 @@ class Pools:
             "window": [(each.available_size, each.evictable_size) for each in stats.windows],
             "state": [(stats.mamba_available_size, stats.mamba_evictable_size)],
         }
-        return trace.Free(tuple(sum(tokens[g.keep][0]) // g.block_tokens for g in self.groups))
+        pairs = zip(self.groups, self._spare, strict=True)
+        return trace.Free(tuple(sum(tokens[g.keep][0]) // g.block_tokens + n for g, n in pairs))
 
     def tables(self, kv: Any, row: int | None, start: int) -> Iterator[trace.Blocks]:
         """For each group, what a request holds that will next run the token at `start`.
@@ -75,3 +83,8 @@ class Pools:
             pairs = zip(slots, kv.mamba_ping_pong_empty, strict=True)
             states += [None if is_empty else slot for slot, is_empty in pairs]
         yield from (tuple(states) for _ in self.states)
+
+    def _host(self, name: str) -> Any:
+        if not self._server.enable_hierarchical_cache:
+            return None
+        return self._server.tree_cache.host_pool_group.entry_map[name].host_pool

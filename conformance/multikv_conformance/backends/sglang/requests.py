@@ -79,7 +79,7 @@ class Client:
             )
             messages = [opening] * (not self.turn)
         if given.media and (not self.turn or "input_ids" in fields):
-            fields["mm_inputs"] = _media(given, self.prompt)
+            fields["mm_inputs"] = _media(given, self.prompt, causal="causal_media" in self.settings)
         scores = given.max_hit is not None
         fields = {
             "input_ids": array("q", part.prompt),
@@ -115,7 +115,7 @@ class Client:
         return sampling
 
 
-def _media(given: Submit, prompt: tuple[int, ...]) -> Any:
+def _media(given: Submit, prompt: tuple[int, ...], *, causal: bool) -> Any:
     """SGLang replaces the tokens under an image, so they are made part of its pixels."""
     items = []
     for media in given.media:
@@ -127,4 +127,4 @@ def _media(given: Submit, prompt: tuple[int, ...]) -> Any:
         item.set_pad_value()
         items.append(item)
     padded = MultimodalProcessorOutput.build_padded_input_ids(list(prompt), items)
-    return MultimodalProcessorOutput(mm_items=items, padded_input_ids=padded)
+    return MultimodalProcessorOutput(mm_items=items, padded_input_ids=padded, causal_media_prefix=causal)

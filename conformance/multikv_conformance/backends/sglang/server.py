@@ -1,5 +1,6 @@
 """SGLang's own `Scheduler`, started as its process starts it, with no socket and no device."""
 
+import atexit
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from types import SimpleNamespace
@@ -19,6 +20,7 @@ from sglang.srt.server_args import ServerArgs
 
 from multikv_conformance.backends.sglang import device
 from multikv_conformance.backends.sglang.drafter import Drafter
+from multikv_conformance.backends.sglang.host import Copies
 from multikv_conformance.backends.sglang.model import Runner, model_path
 from multikv_conformance.backends.sglang.settings import Launch
 
@@ -29,6 +31,8 @@ _FLAGS = {
     "grammar_backend": "none",
     "skip_tokenizer_init": True,
     "random_seed": 0,
+    "hicache_io_backend": "direct",
+    "hicache_mem_layout": "page_first_direct",
     "mem_fraction_static": 0.9,
     "speculative_ngram_max_bfs_breadth": 1,
 }
@@ -64,6 +68,9 @@ _WHILE_STARTING: dict[str, Any] = {
     "managers.scheduler.set_random_seed": _nothing,
     "managers.tp_worker.set_random_seed": _nothing,
     "managers.tp_worker.broadcast_pyobj": lambda data, *_, **__: data,
+    "mem_cache.pool_host.common._cuda_host_register": _nothing,
+    "mem_cache.pool_host.base.host_memory_preflight": lambda *_, **__: (0, 0),
+    "mem_cache.pool_host.mamba.host_memory_preflight": lambda *_, **__: (0, 0),
     "model_executor.model_runner.ModelRunner": Runner,
     "arg_groups.speculative_hook._disable_overlap_schedule_for_cpu": _nothing,
     "arg_groups.mamba_hook._platform_supports_mamba_cache_extra_buffer": lambda: True,
@@ -83,7 +90,7 @@ class Server(Scheduler):  # type: ignore[misc]
         for name, value in launch.environment.items():
             getattr(envs, name).clear() if value is None else getattr(envs, name).set(value)
         reset_context()
-        with _starting():
+        with _starting(launch):
             path = model_path(launch.shape)
             drafter = {"speculative_draft_model_path": path}
             is_eagle = launch.flags.get("speculative_algorithm") == "EAGLE"
@@ -93,7 +100,13 @@ class Server(Scheduler):  # type: ignore[misc]
             get_parallel().override_permanently(**{f"{name}_group": _ALONE for name in _GROUPS})
             super().__init__(arguments, SimpleNamespace(nccl_port=0))
         self._war_barrier_enabled = False
-        self._patches = device.patches(triton="triton" in launch.settings)
+        self._patches = device.patches(launch.settings)
+        self._copies = Copies(int(launch.settings.get("host_delay", 2)))
+        if self.enable_hierarchical_cache:
+            self.tree_cache.load_back_threshold = 1  # scaled to these requests
+            atexit.unregister(self.tree_cache.shutdown)
+            transfers = self.tree_cache.cache_controller.l2_transfer_engine
+            self._patches += device.host_patches(self._copies, transfers)
         self.overlaps: bool = get_schedule().launches_before_result
 
     def turn(self) -> None:
@@ -101,6 +114,7 @@ class Server(Scheduler):  # type: ignore[misc]
         if self.rests and not self.inbox:
             return
         self.gracefully_exit = self.rests = False
+        self._copies.now += 1
         with ExitStack() as stack:
             for each in self._patches:
                 stack.enter_context(each)
@@ -141,8 +155,11 @@ class Server(Scheduler):  # type: ignore[misc]
 
 
 @contextmanager
-def _starting() -> Iterator[None]:
+def _starting(launch: Launch) -> Iterator[None]:
     with ExitStack() as stack:
         for path, replacement in _WHILE_STARTING.items():
             stack.enter_context(patch(f"sglang.srt.{path}", replacement))
+        if "causal_media" in launch.settings:  # a property of some of its models
+            path = "sglang.srt.mem_cache.kv_cache_builder._enable_media_prefix_tree"
+            stack.enter_context(patch(path, lambda _, __, disabled: not disabled))
         yield

@@ -45,6 +45,12 @@ SETTINGS: dict[str, tuple[Setting, ...]] = {
     "salt_as": ("extra_key",),
     "gentle_reset": (True,),
     "shortest_track": (True,),
+    "causal_media": (True,),
+    "triton": (True, False, False, False, False, False),
+    "SGLANG_TEST_RETRACT_INTERVAL": (3, 7),
+    "hicache_write_policy": ("write_through", "write_back", "write_back", "write_through_selective"),
+    "hicache_ratio": (0.5, 1.0),
+    "host_delay": (0, 5),
 }
 # SGLang's own checks, and defaults that would outlast these requests, scaled to them.
 _ENVIRONMENT: dict[str, Setting] = {
@@ -113,6 +119,10 @@ def launch_of(plan: Plan, options: Options, serving: Serving) -> Launch:
         flags["priority_scheduling_preemption_threshold"] = 0
     else:
         flags.pop("retraction_policy", None)
+    if "hicache_write_policy" in settings and options.prefix_caching and full:
+        flags["enable_hierarchical_cache"] = True
+        flags["hicache_write_policy"] = settings["hicache_write_policy"]
+        flags["hicache_ratio"] = settings.get("hicache_ratio", 2.0)
     if drafts:
         flags["speculative_algorithm"] = settings.get("speculative_algorithm", "EAGLE")
         flags["speculative_num_steps"], flags["speculative_num_draft_tokens"] = drafts, drafts + 1
