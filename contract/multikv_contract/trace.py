@@ -78,19 +78,22 @@ class Group(fields.Record):
 class Reuse(fields.Record):
     """The prefixes that an engine keeps for later requests, each a multiple of `unit` tokens.
 
-    keeps: `all` of them; the longest one of each `prompt`; or each `junction`, at which a request
-        found its prefix in the groups that keep all, and not in the others.
+    keeps: `all` of them; the longest one of each `prompt` that leaves it a token to run; the one
+        nearest each prompt's `end`; or each `junction`, at which a request found its prefix in
+        the groups that keep all, and not in the others.
     ahead: the tokens after a prefix that a request must share too.
     lru: it evicts the least recently released first. Otherwise only what it keeps before the pool
         is used up counts.
     promised: a lost hit is a failure, and not a warning.
+    media: false if it keeps a request with media apart, even in the tokens before them.
     """
 
     unit: Tokens
-    keeps: tuple[Literal["all", "prompt", "junction"], ...] = ("all",)
+    keeps: tuple[Literal["all", "prompt", "end", "junction"], ...] = ("all",)
     ahead: Count = 0
     lru: bool = False
     promised: bool = False
+    media: bool = True
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -32,6 +32,8 @@ class Reuse:
 
     def lost(self, live: Live, hit: int, *, first: bool) -> tuple[int, str] | None:
         """The longer hit that was due to a request, and why. It begins, perhaps not `first`."""
+        if live.given.media and not self._policy.media:
+            return None
         unit, ahead, limit = self._policy.unit, self._policy.ahead, live.given.max_hit
         most = len(live.given.tokens) - max(1, ahead)
         lengths = range(min(most, most if limit is None else limit) // unit * unit, 0, -unit)
@@ -40,6 +42,8 @@ class Reuse:
             self._points[live.name] = points
         if first and "prompt" in self._policy.keeps:
             points[most // unit * unit] = "the end of its prompt"
+        if first and "end" in self._policy.keeps:
+            points[(len(live.given.tokens) - ahead) // unit * unit] = "the end of its prompt"
         if first and self._paged is not None:
             length = next((n for n in lengths if live.tags[n + ahead] in self._paged), 0)
             if length > hit and self._is_within(self._paged[live.tags[length + ahead]]):

@@ -50,7 +50,8 @@ def _kind(launch: Launch, workload: Workload, finding: Finding) -> str | None:
     if sessions and "alloc_req_slots runs out of memory" in difference:
         preempts = "enable_priority_scheduling" in flags
         return "session-preempted" if preempts > ("disable_priority_preemption" in flags) else None
-    if difference.startswith("never ends") and _may_fill_a_pool(launch, workload, sessions):
+    is_stuck = difference.startswith("never ends") or "Out of memory even after" in difference
+    if is_stuck and _may_fill_a_pool(launch, workload, sessions):
         return "session-deadlock"
     return None
 

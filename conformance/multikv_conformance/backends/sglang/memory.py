@@ -12,6 +12,8 @@ import numpy as np
 
 from multikv_contract import trace
 
+_POOLS = 8
+
 
 class Watched:
     """A pool. Each of `buffers` has a row for each slot, and all must be moved together.
@@ -27,7 +29,7 @@ class Watched:
         self.blocks = len(self._known)
 
     def write(self, slots: Sequence[int]) -> None:
-        stamps = np.array([self._number + 8 * next(self._serial) for _ in slots], np.float32)
+        stamps = np.array([self._number + _POOLS * next(self._serial) for _ in slots], np.float32)
         for rows in self._rows:
             rows[slots] = stamps.reshape(-1, *[1] * (rows.ndim - 1))
         self._known.reshape(-1)[slots] = stamps
@@ -35,12 +37,15 @@ class Watched:
     def changes(self) -> Iterator[trace.Record]:
         """Since the last call. A page is copied away before it is overwritten."""
         before, now = self._known, self._content()
+        if np.array_equal(before, now):
+            return
         self._known = now
         sources = {
             int(block): self._source(before, now[block])
             for block in np.flatnonzero((before != now).any(axis=1))
             if block
         }
+        spoilt: list[tuple[int, int]] = []
         while sources:
             target = next((b for b in sources if b not in sources.values()), next(iter(sources)))
             source = sources.pop(target)
@@ -50,20 +55,22 @@ class Watched:
                 yield trace.Copy(source, target, self._number)
             else:
                 offsets = np.flatnonzero(before[target] != now[target]).tolist()
-                yield trace.Step(
-                    (), tuple((self._number, target * self._page + o) for o in offsets)
-                )
+                spoilt += ((self._number, target * self._page + offset) for offset in offsets)
+        if spoilt:
+            yield trace.Step((), padding=tuple(spoilt))
 
     def _content(self) -> Any:
-        """Each slot's stamp, by page; -1 where its elements differ."""
+        """Each slot's stamp, by page; -1 where its elements differ, or another pool has written."""
         rows = np.hstack([each.reshape(len(each), -1) for each in self._rows])
         if self._host:
             host = np.hstack([each.reshape(len(each) * self._page, -1) for each in self._host])
             rows = np.vstack([rows, host])
-        is_whole = (rows == rows[:, :1]).all(axis=1)
-        return np.where(is_whole, rows[:, 0], -1).reshape(-1, self._page)
+        stamps = rows[:, 0]
+        is_own = (stamps % _POOLS == self._number) | (stamps == 0)
+        is_whole = (rows == stamps[:, None]).all(axis=1)
+        return np.where(is_own & is_whole, stamps, -1).reshape(-1, self._page)
 
     @staticmethod
     def _source(pages: Any, page: Any) -> int | None:
         found = np.flatnonzero((pages == page).all(axis=1))
-        return int(found[0]) if len(found) and page.min() >= 0 else None
+        return int(found[0]) if len(found) and page.max() > 0 else None

@@ -23,7 +23,7 @@ from transformers import AutoConfig, PreTrainedConfig
 from multikv_conformance.backends.sglang.settings import Shape
 
 VOCABULARY = 2**16
-FULL_LAYER, WINDOW_LAYER, STATE_LAYER = range(3)
+FULL_LAYER, SECOND_LAYER = 0, 1  # the second has the window, the state or both
 _FOLDER = TemporaryDirectory(prefix="multikv-sglang-")
 
 
@@ -35,7 +35,7 @@ class Config(PreTrainedConfig):  # type: ignore[no-untyped-call]
         sizes = {"intermediate_size": 2, "n_groups": 1, "num_heads": 1, "head_dim": 2}
         shape = Mamba2StateShape.create(tp_world_size=1, state_size=1, conv_kernel=2, **sizes)
         dtype = Mamba2StateDType(conv=torch.float32, temporal=torch.float32)
-        return Mamba2CacheParams(shape=shape, layers=[STATE_LAYER], dtype=dtype)
+        return Mamba2CacheParams(shape=shape, layers=[SECOND_LAYER], dtype=dtype)
 
 
 AutoConfig.register(Config.model_type, Config)
@@ -57,13 +57,13 @@ def model_path(shape: Shape) -> str:
         "architectures": [EntryClass.__name__],
         "vocab_size": VOCABULARY,
         "max_position_embeddings": 2**20,
-        "num_hidden_layers": 3 if shape.state_chunk else 2 if shape.span else 1,
+        "num_hidden_layers": 2 if shape.state_chunk or shape.span else 1,
         "full_attention_layer_ids": [FULL_LAYER],
         **dict.fromkeys(("num_attention_heads", "num_key_value_heads"), 1),
         **dict.fromkeys(("hidden_size", "head_dim"), 4),
     }
     if shape.span:
-        pattern = [0 if shape.full else 2, 1, 2][: config["num_hidden_layers"]]
+        pattern = [0 if shape.full else 1, 1]
         config |= {"is_hybrid_swa": True, "hybrid_layer_pattern": pattern}
         config["sliding_window"] = shape.span - 1
     if shape.state_chunk:

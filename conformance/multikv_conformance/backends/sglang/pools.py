@@ -3,10 +3,11 @@
 from collections.abc import Iterator
 from typing import Any
 
+import torch
 from sglang.srt.mem_cache.kv.alloc.id_space import IdSpaceKind
 
 from multikv_conformance.backends.sglang.memory import Watched
-from multikv_conformance.backends.sglang.model import FULL_LAYER, WINDOW_LAYER
+from multikv_conformance.backends.sglang.model import FULL_LAYER, SECOND_LAYER
 from multikv_conformance.backends.sglang.settings import Launch
 from multikv_conformance.trace.shadow import first_seen
 from multikv_contract import trace
@@ -19,15 +20,17 @@ class Pools:
     def __init__(self, server: Any, launch: Launch) -> None:
         self._server, self.runner = server, server.tp_worker.model_runner
         shape, page, cache = launch.shape, server.page_size, self.runner.token_to_kv_pool
+        self.is_unified: bool = server.enable_unified_memory  # its pools then share their bytes
         self.paged: dict[int, Any] = {}  # the kind of ids that each group of pages has
         self.groups: list[trace.Group] = []
         self.memory: list[Watched] = []
         for is_there, kind, layer, span in (
             (shape.full, IdSpaceKind.FULL, FULL_LAYER, None),
-            (shape.span, IdSpaceKind.SLIDING_WINDOW, WINDOW_LAYER, shape.span),
+            (shape.span, IdSpaceKind.SLIDING_WINDOW, SECOND_LAYER, shape.span),
         ):
             if is_there:
                 self.paged[number := len(self.groups)] = kind
+                # Beside states SGLang leaves EAGLE's next token out of its keys, by design.
                 ahead = server.spec_algorithm.is_eagle() and not (span or shape.state_chunk)
                 keep: GroupKeep = "window" if span else "all"
                 self.groups.append(trace.Group(keep, page, span, number, reads_ahead=ahead))
@@ -74,7 +77,7 @@ class Pools:
             first = first_seen(group, start) // page
             ids = rows[row, first * page : kv.kv_allocated_len : page].long()
             slots = self.runner.runner_ids.ids_in(kind, ids).tolist()
-            yield (*[None] * first, *(slot // page or None for slot in slots))
+            yield (*[None] * first, *(max(slot, 0) // page or None for slot in slots))
         states: list[int | None] = []
         if kv.holds_mamba:
             states.append(int(kv.mamba_pool_idx))
@@ -82,6 +85,9 @@ class Pools:
             slots = kv.mamba_ping_pong_track_buffer.tolist()
             pairs = zip(slots, kv.mamba_ping_pong_empty, strict=True)
             states += [None if is_empty else slot for slot, is_empty in pairs]
+        if states and self.is_unified:
+            space = self.runner.runner_ids.state_ids(self.runner.req_to_token_pool.state_sub_pool)
+            states = [slot and int(space.ids(torch.tensor([slot]))) for slot in states]
         yield from (tuple(states) for _ in self.states)
 
     def _host(self, name: str) -> Any:

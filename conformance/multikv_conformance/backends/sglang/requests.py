@@ -1,7 +1,6 @@
 """A workload's request, as the messages that SGLang's tokenizer would send for it."""
 
 from array import array
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 from hashlib import sha256
 from typing import Any
@@ -12,8 +11,8 @@ from sglang.srt.managers.req_types import Modality, MultimodalDataItem, Multimod
 from sglang.srt.sampling.sampling_params import SamplingParams
 
 from multikv_conformance.backends.sglang.model import VOCABULARY
+from multikv_conformance.backends.sglang.settings import Launch
 from multikv_contract import Submit, Turn, trace
-from multikv_contract.workload import Setting
 
 WRONG = VOCABULARY - 1  # a rejected draft, and what follows any token that was not sampled
 
@@ -28,7 +27,7 @@ class Client:
 
     given: Submit
     key: str
-    settings: Mapping[str, Setting]
+    launch: Launch
     turn: int = -1
     prompt: tuple[int, ...] = ()
     script: tuple[int, ...] = ()
@@ -63,7 +62,7 @@ class Client:
 
     def next_turn(self) -> list[Any]:
         """A session of SGLang's keeps the last token of each answer."""
-        given, previous, session = self.given, self.rid, self.settings.get("session")
+        given, previous, session = self.given, self.rid, self.launch.settings.get("session")
         self.turn += 1
         part = given.turns[self.turn - 1] if self.turn else Turn(given.prompt, given.output)
         self.prompt = self.script + part.prompt
@@ -72,14 +71,16 @@ class Client:
         if given.turns and (session == "radix" or given.max_hit is not None):
             fields = {"session_id": self.key, "input_ids": array("q", self.prompt)}
         elif given.turns:
-            rid = previous if self.turn else None
-            fields = {"session_params": io_struct.SessionParams(id=self.key, rid=rid)}
+            rid, streams = previous if self.turn else None, self.launch.streams(given)
+            shares = streams and "share_history" in self.launch.settings
+            shares &= not self.launch.shape.state_chunk
+            fields = {"session_params": io_struct.SessionParams(id=self.key, rid=rid, share_history=shares)}
             opening = io_struct.OpenSessionReqInput(
-                capacity_of_str_len=0, session_id=self.key, streaming=session is None
+                capacity_of_str_len=0, session_id=self.key, streaming=streams
             )
             messages = [opening] * (not self.turn)
         if given.media and (not self.turn or "input_ids" in fields):
-            fields["mm_inputs"] = _media(given, self.prompt, causal="causal_media" in self.settings)
+            fields["mm_inputs"] = _media(given, self.prompt, causal="causal_media" in self.launch.settings)
         scores = given.max_hit is not None
         fields = {
             "input_ids": array("q", part.prompt),
@@ -87,7 +88,7 @@ class Client:
             "return_logprob": scores,
             "logprob_start_len": given.max_hit if scores else -1,
             "lora_id": given.adapter and sha256(given.adapter.encode()).hexdigest()[:32],
-            str(self.settings.get("salt_as", "cache_salt")): given.salt,
+            str(self.launch.settings.get("salt_as", "cache_salt")): given.salt,
             **dict.fromkeys(("input_text", "input_embeds", "mm_inputs", "token_type_ids")),
             **fields,
         }

@@ -20,7 +20,7 @@ class SglangScheduler:
     """`real` is SGLang's. When it overlaps, a tick ends with a step in flight."""
 
     def __init__(self, launch: Launch) -> None:
-        self.real, self._settings = Server(launch), launch.settings
+        self.real, self._launch = Server(launch), launch
         self._width = launch.flags.get("speculative_num_draft_tokens", 1)
         self._pools = Pools(self.real, launch)
         self.header = trace.Header(
@@ -28,6 +28,7 @@ class SglangScheduler:
             groups=tuple(self._pools.groups),
             steps_in_flight=1 + self.real.overlaps,
             late_free=True,
+            reuse=_reuse(launch, self._pools),
         )
         self.real.before_step, self.real.before_result = self._before_step, self._before_result
         self._pools.runner.model.run = self._run
@@ -41,7 +42,7 @@ class SglangScheduler:
 
     def submit(self, request: Submit) -> None:
         self._submitted += 1
-        client = Client(request, f"{self._submitted:08}", self._settings)
+        client = Client(request, f"{self._submitted:08}", self._launch)
         self._clients[client.key] = client
         self.real.inbox += client.next_turn()
 
@@ -50,7 +51,7 @@ class SglangScheduler:
 
     def tick(self, tick: Tick) -> list[trace.Record]:
         self._tick = tick
-        if tick.reset and "gentle_reset" in self._settings:
+        if tick.reset and "gentle_reset" in self._launch.settings:
             self.real.inbox.append(io_struct.FlushCacheReqInput())
         elif tick.reset:  # as an update of the weights does
             self.real.inbox += [
@@ -60,8 +61,8 @@ class SglangScheduler:
             ]
         self.real.turn()
         self._catch_up()
-        lines, self._trace = [*self._trace, self._pools.free()], []
-        return lines
+        lines, self._trace = self._trace, []
+        return lines if self._pools.is_unified else [*lines, self._pools.free()]
 
     def _before_step(self, batch: Any) -> None:
         self._deliver()
@@ -175,3 +176,21 @@ class SglangScheduler:
         if key not in self._clients:
             raise RuntimeError(f"SGLang goes on with {rid}, after it has told its client the end")
         return self._clients[key]
+
+
+def _reuse(launch: Launch, pools: Pools) -> trace.Reuse | None:
+    """Beside windows or states, it keeps them for the end of each prompt."""
+    flags, shape = launch.flags, launch.shape
+    drops = ("enable_hierarchical_cache", "enable_unified_memory", "mamba_max_states_per_path")
+    if flags["disable_radix_cache"] or not shape.full or any(flag in flags for flag in drops):
+        return None
+    if flags.get("hybrid_cache_checkpoints_level") == 2:  # one state for each path of the tree
+        return None
+    is_tracked = flags.get("mamba_radix_cache_strategy", "no_buffer") != "no_buffer"
+    return trace.Reuse(
+        unit=is_tracked and shape.state_chunk or flags["page_size"],
+        keeps=("end",) if shape.span or shape.state_chunk else ("all",),
+        ahead=int(pools.groups[0].reads_ahead),
+        promised=True,
+        media=False,
+    )

@@ -49,6 +49,7 @@ _ALONE = SimpleNamespace(
     is_last_rank=True,
 )
 _GIGABYTES = 1.0
+_GPU = SimpleNamespace(capabilities=SimpleNamespace(supports_triton=True))
 
 
 def _nothing(*_: object, **__: object) -> None:
@@ -162,4 +163,6 @@ def _starting(launch: Launch) -> Iterator[None]:
         if "causal_media" in launch.settings:  # a property of some of its models
             path = "sglang.srt.mem_cache.kv_cache_builder._enable_media_prefix_tree"
             stack.enter_context(patch(path, lambda _, __, disabled: not disabled))
+        if launch.settings.get("triton"):
+            stack.enter_context(patch("sglang.srt.mem_cache.allocator.paged.current_platform", _GPU))
         yield

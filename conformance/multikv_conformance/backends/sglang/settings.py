@@ -14,7 +14,7 @@ _FLAGS: dict[str, tuple[Setting, ...]] = {
     "schedule_policy": ("lpm", "lpm", "dfs-weight", "lof", "shortest-prefill-first"),
     "schedule_conservativeness": (0.0, 0.0, 0.3),
     "retraction_policy": ("priority",),
-    "radix_eviction_policy": ("lfu", "slru", "priority"),
+    "radix_eviction_policy": ("lfu", "slru", "priority", "state_cost"),
     "enable_mixed_chunk": (True,),
     "prefill_max_requests": (1, 2),
     "prefill_decode_interval": (1, 3),
@@ -30,6 +30,10 @@ _VARIABLES: dict[str, tuple[Setting, ...]] = {
     "SGLANG_OPT_MAMBA_SKIP_DECODE_LOCK": (True,),
     "SGLANG_DISABLE_OVERLAP_AFTER_PREFILL": (True,),
     "SGLANG_RETRACT_DECODE_STEPS": (0, 20),
+    "SGLANG_TEST_MAMBA_LAZY_POOL_FULL": (True,),
+    "SGLANG_OPT_MAMBA_HOST_ONLY_CHECKPOINT": (True,),
+    "SGLANG_CHECK_KV_PAGE_INVARIANTS": (True,),
+    "SGLANG_DEBUG_MEMORY_POOL": (True,),
 }
 SETTINGS: dict[str, tuple[Setting, ...]] = {
     **_FLAGS,
@@ -42,11 +46,12 @@ SETTINGS: dict[str, tuple[Setting, ...]] = {
     "speculative_algorithm": ("NGRAM",),
     "window_pool": ("whole",),
     "session": ("plain", "radix"),
+    "share_history": (True,),
     "salt_as": ("extra_key",),
     "gentle_reset": (True,),
     "shortest_track": (True,),
     "causal_media": (True,),
-    "triton": (True, False, False, False, False, False),
+    "triton": ("unified", "unified", True, *[False] * 7),
     "SGLANG_TEST_RETRACT_INTERVAL": (3, 7),
     "hicache_write_policy": ("write_through", "write_back", "write_back", "write_through_selective"),
     "hicache_ratio": (0.5, 1.0),
@@ -97,6 +102,7 @@ def launch_of(plan: Plan, options: Options, serving: Serving) -> Launch:
     strategy = settings.get("mamba_radix_cache_strategy", "extra_buffer")
     unbuffered = "state" in keeps and strategy == "no_buffer"
     page = 1 if unbuffered or not full else int(settings.get("page_size", block))
+    page = 1 if settings.get("triton") and page.bit_count() > 1 else page  # as its kernels need
     chunk = block * int(settings.get("state_chunk_pages", 1))
     shape = Shape(full, span and max(2, span), chunk if "state" in keeps else None)
     step = round_up(options.step_tokens // serving.steps_in_flight, shape.state_chunk or page)
@@ -119,7 +125,12 @@ def launch_of(plan: Plan, options: Options, serving: Serving) -> Launch:
         flags["priority_scheduling_preemption_threshold"] = 0
     else:
         flags.pop("retraction_policy", None)
-    if "hicache_write_policy" in settings and options.prefix_caching and full:
+    is_hybrid = full and (shape.span or shape.state_chunk)
+    if settings.get("triton"):
+        flags["attention_backend"] = "triton"
+    if settings.get("triton") == "unified" and is_hybrid and not drafts:
+        flags["enable_unified_memory"] = True
+    elif "hicache_write_policy" in settings and options.prefix_caching and full:
         flags["enable_hierarchical_cache"] = True
         flags["hicache_write_policy"] = settings["hicache_write_policy"]
         flags["hicache_ratio"] = settings.get("hicache_ratio", 2.0)
@@ -130,11 +141,14 @@ def launch_of(plan: Plan, options: Options, serving: Serving) -> Launch:
     if shape.state_chunk:
         is_lazy = strategy == "extra_buffer_lazy"
         flags["mamba_radix_cache_strategy"] = "extra_buffer" if is_lazy > overlaps else strategy
+        flags["hybrid_cache_checkpoints_level"] = 3 if options.checkpoint_blocks else 2
         steps = 1 if "shortest_track" in settings else 2
         interval = chunk * int(settings.get("track_chunks", 1))
         flags["mamba_track_interval"] = round_up((drafts + 1) * steps, interval)
     environment = dict.fromkeys(_VARIABLES) | _ENVIRONMENT
     environment |= {name: settings[name] for name in _VARIABLES if name in settings}
+    if "enable_hierarchical_cache" not in flags:
+        environment["SGLANG_OPT_MAMBA_HOST_ONLY_CHECKPOINT"] = None
     flags |= _pool_sizes(plan, shape, flags, environment, settings)
     settings = settings if full else {**settings, "session": "plain"}
     return Launch(shape, flags, environment, settings)
@@ -157,7 +171,7 @@ def _pool_sizes(
     if shape.span and shape.full:
         step = flags["chunked_prefill_size"] if flags["chunked_prefill_size"] > 0 else longest
         late = environment["SGLANG_SWA_EVICTION_INTERVAL"] + ahead
-        window = round_up(shape.span + 2 * step + late, page) + 2 * page
+        window = round_up(2 * shape.span + 2 * step + late, page) + 2 * page
         share = 1 if "window_pool" in settings else (requests * window + spare * page) / tokens
         sizes["swa_full_tokens_ratio"] = min(1.0, share + 0.5 / tokens)
     if shape.state_chunk:
