@@ -5,20 +5,24 @@ A turn's last token has been sampled and not yet run, but its slot is allocated,
 rejected draft or to whatever the slot held before. Without drafts the same turns are right.
 """
 
-from weightless import LLAMA, Server
+import sys
+
+from weightless import LLAMA, Server, compare
 
 
 def two_turns(**flags: object) -> list[str]:
-    server = Server(LLAMA, enable_streaming_session=True, **flags)
+    server = Server(LLAMA, enable_streaming_session=True, disable_overlap_schedule=True, **flags)
     server.open("s")
     for rid, prompt in (("first", [1, 2, 3]), ("second", [4, 5])):
         server.send(rid, prompt, new=3, session="s")
         server.run()
-    assert server.finished == ["first", "second"]
-    return server.wrong[:1]
+    return server.faults()
 
 
-assert not two_turns(disable_overlap_schedule=True)
-drafts = {"speculative_algorithm": "NGRAM", "speculative_num_draft_tokens": 2}
-wrong = two_turns(disable_overlap_schedule=True, **drafts)
-assert not wrong, wrong[0]
+def main() -> int:
+    drafts = {"speculative_algorithm": "NGRAM", "speculative_num_draft_tokens": 2}
+    return compare(control=two_turns(), trial=two_turns(**drafts))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -3,9 +3,12 @@
 The urgent request is admitted in the place of the turn, whose row stays with its session.
 """
 
-from weightless import LLAMA, Server
+import sys
 
-for session in ("", "s"):
+from weightless import LLAMA, Server, compare
+
+
+def preempt(session: str) -> list[str]:
     flags = {"enable_streaming_session": True, "enable_priority_scheduling": True}
     server = Server(LLAMA, max_running_requests=1, **flags)
     server.open("s")
@@ -13,4 +16,12 @@ for session in ("", "s"):
     server.run(turns=4)
     server.send("urgent", [4, 5, 6], new=2, priority=100)
     server.run()
-    assert server.finished == ["urgent", "turn"]
+    return server.faults()
+
+
+def main() -> int:
+    return compare(control=preempt(session=""), trial=preempt(session="s"))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -5,7 +5,9 @@ has been launched. If both cross a multiple of --mamba-track-interval, the prefi
 state under the other's length. Start-up asks only for an interval of one step's draft tokens.
 """
 
-from weightless import QWEN3_NEXT, SAMPLED, Server
+import sys
+
+from weightless import QWEN3_NEXT, SAMPLED, Server, compare
 
 
 def conversation(**flags: object) -> list[str]:
@@ -16,10 +18,12 @@ def conversation(**flags: object) -> list[str]:
     server.run()
     server.send("second", [1, 2, 3, *[SAMPLED] * 129, 4], new=1)
     server.run()
-    assert server.finished == ["first", "second"]
-    return server.wrong
+    return server.faults()
 
 
-assert not conversation(disable_overlap_schedule=True)
-wrong = conversation()
-assert not wrong, wrong[0]
+def main() -> int:
+    return compare(control=conversation(disable_overlap_schedule=True), trial=conversation())
+
+
+if __name__ == "__main__":
+    sys.exit(main())

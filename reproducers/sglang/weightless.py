@@ -1,7 +1,7 @@
 """SGLang's own scheduler on a CPU, around a model that needs no weights.
 
 The model stores each token as its own key, and a state's length as the state. It always samples
-7, and every draft is right. `Server.wrong` lists what it finds otherwise in the cache.
+7, and every draft is right. It notes whatever else it finds in the cache.
 """
 
 import json
@@ -31,11 +31,14 @@ from sglang.srt.speculative.base_spec_worker import BaseSpecWorker
 from sglang.srt.speculative.ngram_info import NgramVerifyInput
 
 SAMPLED = 7
+SCAN = 64  # a prefill's kernel has the state after each so many tokens of its chunk
 SIZES = {"hidden_size": 4, "head_dim": 4, "num_attention_heads": 1, "num_key_value_heads": 1}
 LLAMA = {"model_type": "llama", "architectures": ["LlamaForCausalLM"], "num_hidden_layers": 1}
 QWEN3_NEXT = {
-    **{"model_type": "qwen3_next", "architectures": ["Qwen3NextForCausalLM"]},
-    **{"num_hidden_layers": 4, "full_attention_interval": 4},
+    "model_type": "qwen3_next",
+    "architectures": ["Qwen3NextForCausalLM"],
+    "num_hidden_layers": 4,
+    "full_attention_interval": 4,
     **{f"linear_{size}": 1 for size in ("num_key_heads", "num_value_heads")},
     **{f"linear_{size}": 2 for size in ("key_head_dim", "value_head_dim")},
 }
@@ -44,6 +47,7 @@ NO_DEVICE = {
     "distributed.bootstrap.init_layer_runtime": None,
     "distributed.bootstrap.measure_pre_model_load_memory": 1.0,
     "mem_cache.kv_cache_configurator.get_available_gpu_memory": 1.0,
+    "mem_cache.kv_cache_configurator.gc.collect": 0,
     "managers.scheduler.create_scheduler_watchdog": None,
     "managers.tp_worker.broadcast_pyobj": [0],
     "arg_groups.speculative_hook._disable_overlap_schedule_for_cpu": None,
@@ -64,7 +68,7 @@ class Runner(ModelRunner):  # type: ignore[misc]
 class Server(Scheduler):  # type: ignore[misc]
     def __init__(self, config: dict[str, Any], **flags: Any) -> None:
         self.inbox: list[Any] = []
-        self.finished: list[str] = []
+        self.unfinished: list[str] = []
         self.wrong: list[str] = []
         with ExitStack() as stack:
             folder = stack.enter_context(tempfile.TemporaryDirectory())
@@ -105,27 +109,42 @@ class Server(Scheduler):  # type: ignore[misc]
         )
 
     def send(self, rid: str, prompt: list[int], new: int, session: str = "", **more: Any) -> None:
+        self.unfinished.append(rid)
         sampling = SamplingParams(max_new_tokens=new, temperature=0, ignore_eos=True)
         sampling.normalize(None)
         more |= {"session_params": io.SessionParams(id=session) if session else None}
         more |= dict.fromkeys(("input_text", "input_embeds", "mm_inputs", "token_type_ids"))
         more |= {"return_logprob": False, "logprob_start_len": -1, "top_logprobs_num": 0}
         more |= {"token_ids_logprob": None, "stream": False, "sampling_params": sampling}
-        self.inbox.append(io.TokenizedGenerateReqInput(rid=rid, input_ids=array("q", prompt), **more))
+        self.inbox.append(
+            io.TokenizedGenerateReqInput(rid=rid, input_ids=array("q", prompt), **more)
+        )
+
+    def abort(self, rid: str) -> None:
+        self.inbox.append(io.AbortReq(rid=rid))
 
     def run(self, turns: int = 50) -> None:
         overlaps = context.get_schedule().launches_before_result
         for _ in range(turns):
             self.gracefully_exit = False
-            self.event_loop_overlap() if overlaps else self.event_loop_normal()
+            try:
+                with patch.object(torch.Tensor, "pin_memory", lambda tensor: tensor):
+                    self.event_loop_overlap() if overlaps else self.event_loop_normal()
+            except (RuntimeError, TypeError, KeyError) as error:
+                self.wrong.append(f"the scheduler crashes with {error!r}")
+                return
+
+    def faults(self) -> list[str]:
+        return [*self.wrong, *(f"{rid} never finishes" for rid in self.unfinished)]
 
     def receive(self, **_: Any) -> list[Any]:
         received, self.inbox, self.gracefully_exit = self.inbox, [], True
         return received
 
     def deliver(self, output: Any) -> None:
-        pairs = zip(output.rids, output.finished_reasons, strict=True)
-        self.finished += [rid for rid, reason in pairs if reason]
+        for rid, reason in zip(output.rids, output.finished_reasons, strict=True):
+            if reason:
+                self.unfinished.remove(rid)
 
     def forward(self, batch: Any, on_publish: Any = None, **_: Any) -> Any:
         width, lengths = context.get_spec().speculative_num_draft_tokens, batch.seq_lens
@@ -164,16 +183,32 @@ class Server(Scheduler):  # type: ignore[misc]
             self.states()[req.kv.mamba_pool_idx] = end
 
     def track(self, batch: Any, accepted: Any) -> None:
-        """Saves the states that SGLang asks for. The prompts here need none saved."""
-        if accepted is not None:
+        """Saves the states that SGLang asks for. No plain decode here is long enough for one."""
+        if accepted is None and batch.mamba_track_mask is not None:
+            for row in batch.mamba_track_mask.nonzero().flatten().tolist():
+                start = batch.prefix_lens[row]
+                length = start + (batch.mamba_track_seqlens[row] - start) // SCAN * SCAN
+                self.states()[batch.mamba_track_indices[row]] = length
+        elif accepted is not None:
             width = int(accepted[0])
             spec_utils.prepare_mamba_track_for_verify(batch)
             index = torch.arange(len(accepted) * width).view(-1, width)
-            spec_utils.commit_mamba_states_after_verify(self.tp_worker, batch, accepted, index, width)
+            spec_utils.commit_mamba_states_after_verify(
+                self.tp_worker, batch, accepted, index, width
+            )
             asked = self.runner.attn_backend.update_mamba_state_after_mtp_verify.call_args.kwargs
             for row, step in enumerate(asked["mamba_steps_to_track"].tolist()):
                 if step >= 0:
-                    self.states()[asked["mamba_track_indices"][row]] = batch.seq_lens[row] + step + 1
+                    self.states()[asked["mamba_track_indices"][row]] = (
+                        batch.seq_lens[row] + step + 1
+                    )
 
     def states(self) -> Any:
         return self.token_to_kv_pool_allocator.state.pool.mamba_cache.temporal[0, :, 0, 0, 0]
+
+
+def compare(control: list[str], trial: list[str]) -> int:
+    """The exit status."""
+    assert not control, f"the control fails too: {control[0]}"
+    print(f"FAULT: {trial[0]}" if trial else "no fault")
+    return int(bool(trial))

@@ -262,6 +262,25 @@ def promised_hit_lost(wrong):
     return reused(wrong, promised=True)
 
 
+@pair("reuse", "the end of its prompt")
+def end_not_kept(wrong):
+    second = step("b", 0, 6, [3, 4]) if wrong else step("b", 4, 6, [1, 3])
+    policy = {"unit": 4, "keeps": ["end"], "promised": True}
+    return [header(reuse=policy), request("a", 4), step("a", 0, 4, [1]), request("b", 6), second]
+
+
+@pair("reuse", "expected at least 4, got 0")
+def hit_lost_beyond_the_margin(wrong):
+    return reused(wrong=True, promised=True, margin=1 if wrong else 2)
+
+
+@pair("reuse", "expected at least 4, got 0")
+def hit_lost_before_media(wrong):
+    second = request("b", 6, media=[{"id": "x", "offset": 4, "length": 1}])
+    policy = {"unit": 4, "promised": True, "media": wrong}
+    return [header(reuse=policy), *A, second, step("b", 0, 6, [3, 4])]
+
+
 @pair("reuse", "where it parted from an earlier request")
 def junction_not_kept(wrong):
     def prompt(name, tail):

@@ -36,7 +36,8 @@ class Reuse:
             return None
         unit, ahead, limit = self._policy.unit, self._policy.ahead, live.given.max_hit
         most = len(live.given.tokens) - max(1, ahead)
-        lengths = range(min(most, most if limit is None else limit) // unit * unit, 0, -unit)
+        longest = min(most, most if limit is None else limit) - self._policy.margin
+        lengths = range(longest // unit * unit, 0, -unit)
         points: dict[int, str] = {}
         if live.name not in self._grown:
             self._points[live.name] = points

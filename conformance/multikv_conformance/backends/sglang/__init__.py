@@ -18,7 +18,7 @@ class SglangBackend:
     levels, policies, layouts = ("allocate",), ("published",), ("block",)
     limits = ("equal_blocks", "no_chunk", "no_ring")
     abilities = ("in_flight", "drafts", "adapter", "salt", "media", "max_hit", "turns", "reset")
-    settings = SETTINGS
+    settings, dear = SETTINGS, True
 
     def __init__(self) -> None:
         version, self.source = load_sglang()

@@ -38,7 +38,9 @@ class Copies:
 
     def to_host(self, src_ptrs: Sequence[Any], dst_ptrs: Sequence[Any], **slots: Any) -> None:
         layers = len(src_ptrs) // len(dst_ptrs)
-        slots = {name: each.clone() if torch.is_tensor(each) else each for name, each in slots.items()}
+        slots = {
+            name: each.clone() if torch.is_tensor(each) else each for name, each in slots.items()
+        }
         for number, source in enumerate(src_ptrs):
             host = dst_ptrs[number // layers][:, number % layers]
             self.queued.append(partial(_store, source, host, **slots))

@@ -11,16 +11,18 @@ from pathlib import Path
 
 from multikv_conformance.backends.sglang.settings import Launch, launch_of
 from multikv_conformance.verdict.finding import Finding
-from multikv_contract import Case, Submit, Workload
+from multikv_contract import Abort, Case, Submit, Workload
 from multikv_reference.plan import plan
 from multikv_reference.sizes import round_up
 
 CASES = Path(__file__).parent / "reproducers"
 KINDS = {
+    "state-off-page": "after a mixed chunk, a state is cached under a shorter prefix than its own",
     "session-draft-row": "after drafts, a streaming session keeps a row that was never computed",
-    "session-deadlock": "streaming sessions that wait for their next turn fill a pool",
+    "sessions-fill-pool": "streaming sessions that wait for their next turn fill a pool",
     "session-dfs-weight": "the policy dfs-weight crashes on a streaming session's next turn",
     "session-preempted": "a preempted streaming session keeps the row that its preemptor needs",
+    "session-aborted": "with states, aborting a streaming session's turn crashes the scheduler",
     "state-tracked-twice": "two overlapped steps of drafts save their states in one slot",
 }
 
@@ -29,31 +31,46 @@ def known_failure(case: Case, finding: Finding) -> str | None:
     if case.workload is None:
         return None
     launch = launch_of(plan(case.topology, case.options), case.options, case.workload.serving)
-    kind = _kind(launch, case.workload, finding)
+    sessions = [request for request in case.workload.requests if launch.streams(request)]
+    if finding.checker == "reads":
+        kind = _kind_of_read(launch, sessions, finding)
+    else:
+        kind = _kind_of_stop(launch, case.workload, sessions, finding) if sessions else None
     return kind and f"SGLang's known failure {kind}: {KINDS[kind]}"
 
 
-def _kind(launch: Launch, workload: Workload, finding: Finding) -> str | None:
-    flags, difference = launch.flags, finding.difference
-    sessions = [request for request in workload.requests if launch.streams(request)]
-    width = flags.get("speculative_num_draft_tokens", 0)
+def _kind_of_read(launch: Launch, sessions: list[Submit], finding: Finding) -> str | None:
+    flags, width = launch.flags, launch.flags.get("speculative_num_draft_tokens", 0)
     read = re.search(r"request ([^,]+), token (\d+), group \d+ \((\w+)", finding.subject)
-    if read and finding.checker == "reads" and read[3] == "state":
-        crosses_twice = flags["mamba_track_interval"] < 2 * width
-        overlaps = not flags["disable_overlap_schedule"]
-        return "state-tracked-twice" if crosses_twice and overlaps else None
-    if read and finding.checker == "reads" and width:
+    held = re.search(r"holds token (\d+) of", finding.difference)
+    if read and read[3] != "state":
         ends = [end for each in sessions if each.request == read[1] for end in _ends(each)[:-1]]
-        return "session-draft-row" if int(read[2]) + 1 in ends else None
-    if sessions and "_VirtualNode" in difference and flags.get("schedule_policy") == "dfs-weight":
-        return "session-dfs-weight"
-    if sessions and "alloc_req_slots runs out of memory" in difference:
+        return "session-draft-row" if width and int(read[2]) + 1 in ends else None
+    if not (read and held):
+        return None
+    ahead, interval = int(held[1]) - int(read[2]), flags["mamba_track_interval"]
+    if 0 < ahead < flags["page_size"] and "enable_mixed_chunk" in flags and not launch.shape.span:
+        return "state-off-page"
+    crosses_twice = interval < 2 * width and not flags["disable_overlap_schedule"]
+    return "state-tracked-twice" if crosses_twice and ahead % interval == 0 else None
+
+
+def _kind_of_stop(
+    launch: Launch, workload: Workload, sessions: list[Submit], finding: Finding
+) -> str | None:
+    flags, difference, log = launch.flags, finding.difference, " ".join(finding.log)
+    if "_VirtualNode" in difference and "dfs_weight_order" in log:
+        return "session-dfs-weight" if flags.get("schedule_policy") == "dfs-weight" else None
+    if "_VirtualNode" in difference and "_select_finished_checkpoint" in log:
+        is_aborted = any(Abort(each.request) in workload.actions for each in sessions)
+        return "session-aborted" if is_aborted else None
+    if "alloc_req_slots runs out of memory" in difference:
         preempts = "enable_priority_scheduling" in flags
         return "session-preempted" if preempts > ("disable_priority_preemption" in flags) else None
     is_stuck = difference.startswith("never ends") or "Out of memory even after" in difference
-    if is_stuck and _may_fill_a_pool(launch, workload, sessions):
-        return "session-deadlock"
-    return None
+    return (
+        "sessions-fill-pool" if is_stuck and _may_fill_a_pool(launch, workload, sessions) else None
+    )
 
 
 def _ends(request: Submit) -> list[int]:
@@ -72,4 +89,5 @@ def _may_fill_a_pool(launch: Launch, workload: Workload, sessions: list[Submit])
     room = flags["max_total_tokens"] * flags.get("swa_full_tokens_ratio", 1)
     is_short = sum(round_up(length + ahead, page) for length in lengths) > room
     is_short |= 5 * len(lengths) > flags.get("max_mamba_cache_size", 5 * len(lengths))
-    return bool(sessions) and len(lengths) > 1 and is_short
+    is_short |= len(sessions) >= flags["max_running_requests"]
+    return len(lengths) > 1 and is_short

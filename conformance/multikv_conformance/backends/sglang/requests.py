@@ -74,13 +74,19 @@ class Client:
             rid, streams = previous if self.turn else None, self.launch.streams(given)
             shares = streams and "share_history" in self.launch.settings
             shares &= not self.launch.shape.state_chunk
-            fields = {"session_params": io_struct.SessionParams(id=self.key, rid=rid, share_history=shares)}
+            fields = {
+                "session_params": io_struct.SessionParams(
+                    id=self.key, rid=rid, share_history=shares
+                )
+            }
             opening = io_struct.OpenSessionReqInput(
                 capacity_of_str_len=0, session_id=self.key, streaming=streams
             )
             messages = [opening] * (not self.turn)
         if given.media and (not self.turn or "input_ids" in fields):
-            fields["mm_inputs"] = _media(given, self.prompt, causal="causal_media" in self.launch.settings)
+            fields["mm_inputs"] = _media(
+                given, self.prompt, causal="causal_media" in self.launch.settings
+            )
         scores = given.max_hit is not None
         fields = {
             "input_ids": array("q", part.prompt),
@@ -128,4 +134,6 @@ def _media(given: Submit, prompt: tuple[int, ...], *, causal: bool) -> Any:
         item.set_pad_value()
         items.append(item)
     padded = MultimodalProcessorOutput.build_padded_input_ids(list(prompt), items)
-    return MultimodalProcessorOutput(mm_items=items, padded_input_ids=padded, causal_media_prefix=causal)
+    return MultimodalProcessorOutput(
+        mm_items=items, padded_input_ids=padded, causal_media_prefix=causal
+    )

@@ -186,11 +186,13 @@ def _reuse(launch: Launch, pools: Pools) -> trace.Reuse | None:
         return None
     if flags.get("hybrid_cache_checkpoints_level") == 2:  # one state for each path of the tree
         return None
+    ahead = int(pools.groups[0].reads_ahead)
     is_tracked = flags.get("mamba_radix_cache_strategy", "no_buffer") != "no_buffer"
     return trace.Reuse(
-        unit=is_tracked and shape.state_chunk or flags["page_size"],
+        unit=(is_tracked and shape.state_chunk) or flags["page_size"],
         keeps=("end",) if shape.span or shape.state_chunk else ("all",),
-        ahead=int(pools.groups[0].reads_ahead),
+        ahead=ahead,
         promised=True,
+        margin=ahead,
         media=False,
     )

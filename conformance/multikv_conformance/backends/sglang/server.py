@@ -164,5 +164,7 @@ def _starting(launch: Launch) -> Iterator[None]:
             path = "sglang.srt.mem_cache.kv_cache_builder._enable_media_prefix_tree"
             stack.enter_context(patch(path, lambda _, __, disabled: not disabled))
         if launch.settings.get("triton"):
-            stack.enter_context(patch("sglang.srt.mem_cache.allocator.paged.current_platform", _GPU))
+            stack.enter_context(
+                patch("sglang.srt.mem_cache.allocator.paged.current_platform", _GPU)
+            )
         yield

@@ -53,7 +53,12 @@ SETTINGS: dict[str, tuple[Setting, ...]] = {
     "causal_media": (True,),
     "triton": ("unified", "unified", True, *[False] * 7),
     "SGLANG_TEST_RETRACT_INTERVAL": (3, 7),
-    "hicache_write_policy": ("write_through", "write_back", "write_back", "write_through_selective"),
+    "hicache_write_policy": (
+        "write_through",
+        "write_back",
+        "write_back",
+        "write_through_selective",
+    ),
     "hicache_ratio": (0.5, 1.0),
     "host_delay": (0, 5),
 }
@@ -118,6 +123,8 @@ def launch_of(plan: Plan, options: Options, serving: Serving) -> Launch:
         "enable_session_radix_cache": settings.get("session") == "radix" and full,
         **{name: settings[name] for name in _FLAGS if name in settings},
     }
+    if flags["enable_session_radix_cache"] and flags.get("radix_eviction_policy") == "state_cost":
+        del flags["radix_eviction_policy"]
     if not options.prefix_caching:
         flags.pop("schedule_policy", None)
     if serving.priorities and flags.get("schedule_policy") != "dfs-weight":
