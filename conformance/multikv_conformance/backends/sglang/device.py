@@ -39,7 +39,7 @@ def host_patches(copies: Copies, transfers: Any) -> list[Any]:
         if isinstance(event, Event):
             event.wait()
 
-    kernels = {
+    kernels: dict[str, Any] = {
         "transfer_kv_all_layer_direct_lf_pf": copies.to_host,
         "transfer_kv_per_layer_direct_pf_lf": copies.to_device,
     }
