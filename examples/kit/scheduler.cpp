@@ -167,10 +167,8 @@ void Scheduler::preempt_youngest() {
 trace::Chunk Scheduler::describe(const Request& request, size_t end) const {
   trace::Chunk chunk{request.name, request.computed, slice(request.tokens, request.computed, end),
                      request.tables};
-  for (size_t group = 0; group < groups_.size(); ++group) {
-    size_t slot = request.tables[group][0];
-    if (groups_[group].is_state) chunk.states.push_back({group, slot, {{end, slot}}});
-  }
+  for (size_t group = 0; group < groups_.size(); ++group)
+    if (groups_[group].is_state) chunk.in_place(group, request.tables[group][0]);
   return chunk;
 }
 

@@ -107,6 +107,11 @@ struct Chunk {
   Int drafts{};                            // the last tokens, which may be rolled back
   Int lookahead{};                         // slots after the last token that a drafter writes
   MULTIKV_FIELDS(request, start, tokens, tables, states, slots, drafts, lookahead)
+
+  // The usual state: the kernel reads this block, and leaves in it the state after the last token.
+  void in_place(Int group, Int block) {
+    states.push_back({group, block, {{start + Int(tokens.size()), block}}});
+  }
 };
 
 // One forward pass. `padding` has each {group, slot} that its padding tokens write.
