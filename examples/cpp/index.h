@@ -45,10 +45,12 @@ class MultiKvCacheIndex {
   int64_t num_paged() const { return count(paged_); }
   int64_t num_recurrent() const { return count(recurrent_); }
 
-  // Distinct group ids over every cache. A group of states counts: the GLM miniature has 3.
+  // Distinct group ids over every cache. A group of states counts.
+  // multikv: glm-miniature num_groups == 3
   int64_t num_groups() const { return count(std::set<GroupId>(groups_.begin(), groups_.end())); }
 
-  // Distinct group ids over the paged caches only: the GLM miniature has 2.
+  // Distinct group ids over the paged caches only.
+  // multikv: glm-miniature num_paged_groups == 2
   int64_t num_paged_groups() const {
     std::set<GroupId> groups;
     for (FlatIndex flat : paged_) groups.insert(group_at(flat));
