@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from multikv_contract import BadInput, Cache, Layout, StateCache, Topology
 from multikv_contract.limits import MAX_CACHES, MAX_CONFIG_PAGE_BYTES, MAX_LAYERS, MAX_TOKENS
 from multikv_models.drafter import Drafter, drafter_caches
-from multikv_models.families import FAMILIES, Family, gemma4
+from multikv_models.families import FAMILIES, Family, gemma4, step3
 from multikv_models.families.config import Config
 from multikv_models.families.declared import Declared
 from multikv_models.families.release import MODELLED
@@ -84,8 +84,8 @@ def declare_served(
     """`declare` with all that a launch line can say, and what the family made of it."""
     if not isinstance(config, Mapping):
         raise BadInput("must be a JSON object")
-    outer, text = Config(config), language_model(config)
-    family = _family(text)
+    outer = Config(config)
+    text, family = _family(outer)
     text.number("num_hidden_layers", 1, most=MAX_LAYERS)  # even where a pattern gives the layers
     serving, dtype_reason = read_serving(Config(options), outer, text)
     serving = replace(serving, separate_drafter=drafter is not None)
@@ -118,19 +118,27 @@ def declare_served(
 
 
 def language_model(config: Mapping[str, object]) -> Config:
+    """Its `model_type` is the whole model's if it states none."""
     outer = Config(config)
-    return outer.section("text_config") if "text_config" in outer else outer
+    if "text_config" not in outer:
+        return outer
+    text = outer.section("text_config")
+    if "model_type" in text or "model_type" not in outer:
+        return text
+    return Config({**text.fields, "model_type": outer.text("model_type")}, text.path)
 
 
-def _family(config: Config) -> Family:
-    model_type = config.text("model_type")
+def _family(outer: Config) -> tuple[Config, Family]:
+    text = language_model(outer.fields)
+    model_type = text.text("model_type")
     if model_type not in FAMILIES:
-        cause = f"the caches of {model_type[:60]!r} are not known; describe them in a topology file"
-        raise config.error("model_type", cause)
+        from multikv_models.unlisted import unlisted_family
+
+        return unlisted_family(outer.fields, text)
     family = FAMILIES[model_type]
-    if config.section("per_layer_config").fields and family is not gemma4.declare:
-        raise config.error("per_layer_config", f"is not understood for {model_type}")
-    return family
+    if text.section("per_layer_config").fields and family not in (gemma4.declare, step3.declare):
+        raise text.error("per_layer_config", f"is not understood for {model_type}")
+    return text, family
 
 
 def _check_format(declared: Declared, states: bool) -> None:

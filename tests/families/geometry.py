@@ -144,8 +144,59 @@ NEMOTRON_NANO = model(
     n_groups=8,
     conv_kernel=4,
 )
+DEEPSEEK_V41_FLASH = model(
+    "deepseek_v41_text",
+    40,
+    64,
+    1048576,
+    compress_ratios=[0, 0, *[2] * 18, *[1] * 20],
+    kv_source_layer_ids=[2, 8, 14, 20],
+    index_source_layer_ids=[2, 8, 14, 20, 24, 28, 32, 36],
+    head_dim=512,
+    index_head_dim=128,
+    sliding_window=128,
+)
+MINIMAX_M3 = model(
+    "minimax_m3",
+    60,
+    64,
+    1048576,
+    num_key_value_heads=4,
+    head_dim=128,
+    sparse_attention_config={"sparse_attention_freq": [0] * 3 + [1] * 57, "sparse_index_dim": 128},
+)
+STEP_FLASH = model(
+    "step3p5",
+    45,
+    64,
+    65536,
+    num_attention_groups=8,
+    head_dim=128,
+    sliding_window=512,
+    layer_types=(["full_attention"] + ["sliding_attention"] * 3) * 12,
+    num_nextn_predict_layers=3,
+)
+NANBEIGE = model("nanbeige", 22, 48, 262144, num_key_value_heads=8, head_dim=128, num_loops=2)
+JAMBA = model(
+    "jamba",
+    32,
+    32,
+    262144,
+    hidden_size=4096,
+    num_key_value_heads=8,
+    attn_layer_period=8,
+    attn_layer_offset=4,
+    mamba_expand=2,
+    mamba_d_conv=4,
+    mamba_d_state=16,
+)
 
 MODELS = [
+    DEEPSEEK_V41_FLASH,
+    MINIMAX_M3,
+    STEP_FLASH,
+    NANBEIGE,
+    JAMBA,
     LLAMA_8B,
     GPT_OSS_20B,
     GEMMA_26B,

@@ -67,7 +67,28 @@ FIELDS = {
     },
     "llama4_text": HEADS | LOCAL_EXPERTS | {"attention_chunk_size": 12, "intermediate_size_mlp": 8},
     "mimo_v2_flash": HEADS | WINDOW | ROUTED | {"num_attention_heads": 8, "v_head_dim": 10},
+    "minimax_m2": HEADS | LOCAL_EXPERTS,
+    "minimax_m3_vl_text": HEADS
+    | LOCAL_EXPERTS
+    | {
+        "layer_types": ["full_attention", "indexed_attention"] * 2,
+        "index_head_dim": 16,
+        "index_n_heads": 2,
+        "index_block_size": 4,
+        "rotary_dim": 8,
+        "dense_intermediate_size": 8,
+        "shared_intermediate_size": 8,
+    },
+    "step3p5": HEADS
+    | WINDOW
+    | ROUTED
+    | {"layer_types": ["full_attention", "sliding_attention"] * 2, "share_expert_dim": 8},
+    "jamba": {"num_key_value_heads": 2, "attn_layer_period": 2, "attn_layer_offset": 1}
+    | {"num_experts": 2, "mamba_d_state": 6, "use_mamba_kernels": False},
+    "deepseek_v2": LATENT,
     "deepseek_v3": LATENT,
+    "glm4_moe_lite": LATENT,
+    "mistral4": LATENT,
     "deepseek_v32": LATENT | INDEXER,
     "glm_moe_dsa": LATENT | INDEXER | {"index_topk_pattern": "FSFS"},
     "kimi_linear": LATENT | KIMI_DELTA | {"num_hidden_layers": 5, "num_experts": 2},
@@ -111,6 +132,7 @@ FIELDS = {
         "compress_rate_hca": 16,
     },
 }
+FIELDS["gemma4_unified_text"] = FIELDS["gemma4_text"]
 
 
 def small_config(model_type):

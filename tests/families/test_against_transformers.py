@@ -17,7 +17,10 @@ TOKENS = 48  # longer than every window, and a multiple of every compression rat
 
 @cache
 def filled_layers(model_type):
-    model = transformers.AutoModel.from_config(small_config(model_type)).eval()
+    build = transformers.AutoModel.from_config
+    if model_type == "step3p5":
+        build = transformers.Step3p7TextModel
+    model = build(small_config(model_type)).eval()
     with torch.no_grad():
         output = model(torch.arange(3, 3 + TOKENS)[None], use_cache=True)
     return output.past_key_values.layers
@@ -54,8 +57,8 @@ def kept_states(model_type, layer):
     if convolutions:
         channels, kernel = convolutions[0].shape
         yield channels, kernel - 1
-        heads, first, second = tensors(layer, "recurrent_states")[0].shape
-        yield (heads, second, first) if model_type.startswith("qwen") else (heads, first, second)
+        *heads, first, second = tensors(layer, "recurrent_states")[0].shape
+        yield (*heads, second, first) if model_type.startswith("qwen") else (*heads, first, second)
     if 1 in convolutions:
         yield tuple(convolutions[1].shape)
 
@@ -92,8 +95,9 @@ def test_each_layer_declares_what_transformers_keeps(model_type):
 
 
 def test_every_model_type_that_transformers_can_build_is_compared():
-    """Of the three left, two are other names of a compared type, and one is remote code."""
-    assert set(FAMILIES) - set(FIELDS) == {"glm5_next", "kimi_k2", "nemotron-nas"}
+    other_names = {"glm5_next", "kimi_k2", "minimax_m3", "minimax_m3_vl", "step3p7"}
+    not_in_transformers = {"deepseek_v41", "deepseek_v41_text", "nanbeige", "nemotron-nas"}
+    assert set(FAMILIES) - set(FIELDS) == other_names | not_in_transformers
 
 
 def test_glm_ring_holds_the_raw_rows_that_transformers_holds():

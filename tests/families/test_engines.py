@@ -95,7 +95,7 @@ VLLM = {
         1,
         [
             ("N.linear_attn", 36, 3200, 1638400),
-            ("N.ple", 1, 3200, 12 * 10240 * 2),  # unpadded: docs/models.md says why
+            ("N.ple", 1, 3200, 12 * 10240 * 2),  # unpadded, so that it groups apart
             ("N.self_attn.indexer.raw_key_cache", 12, 8, 2240),
             ("N.self_attn.indexer.compressed_key_cache", 12, 3200, 204800),
             ("N.self_attn.attn", 12, 3200, 1638400),

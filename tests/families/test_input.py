@@ -1,8 +1,10 @@
 """Configs and options as people write them, and as they get them wrong."""
 
+import re
 import subprocess
 import sys
 from math import inf, nan
+from pathlib import Path
 
 import geometry
 import pytest
@@ -10,6 +12,7 @@ from geometry import LLAMA_8B
 
 from multikv_contract import BadInput
 from multikv_models.declare import Declaration, declare
+from multikv_models.families import FAMILIES
 
 FP8_SCHEME = {"quantization_config": {"kv_cache_scheme": {"num_bits": 8, "type": "float"}}}
 
@@ -115,6 +118,14 @@ def test_drafts_without_draft_layers_are_mentioned():
         (geometry.GLM_5_2, {"block_tokens": 16}, "block_tokens", "multiple of 64"),
         (geometry.GLM_5_2 | {"index_topk_pattern": "S" * 78}, {}, "index_topk_pattern", "none"),
         (geometry.GEMMA_26B | {"num_kv_shared_layers": 27}, {}, "num_kv_shared_layers", "layer 5"),
+        (
+            geometry.DEEPSEEK_V41_FLASH | {"kv_source_layer_ids": [8]},
+            {},
+            "kv_source_layer_ids",
+            "2",
+        ),
+        (geometry.NANBEIGE | {"loop_share_kv": True}, {}, "loop_share_kv", "not understood"),
+        (geometry.NANBEIGE | {"num_loops": 10**6}, {}, "num_loops", "limit"),
         (geometry.KIMI_K3 | {"dsa_config": {}}, {}, "dsa_config", "not understood"),
         (geometry.QWEN_FLASH_NEXT, {"draft_tokens": 5}, "draft_tokens", "ring of 12"),
         (geometry.DEEPSEEK_V4_FLASH | {"compress_ratios": [2]}, {}, "compress_ratios[0]", "not 2"),
@@ -170,3 +181,9 @@ def test_declaring_imports_no_heavy_library():
     )
     run = subprocess.run([sys.executable, "-c", code, *sys.path], capture_output=True, check=True)
     assert run.stdout.strip() == b""
+
+
+def test_the_manual_lists_every_model_type():
+    table = (Path(__file__).parents[2] / "docs/models.md").read_text("utf-8").split("\n## ")[2]
+    rows = [line.split("|")[2] for line in table.splitlines() if line.startswith("| ")]
+    assert set(re.findall(r"`(.*?)`", "".join(rows[1:]))) == set(FAMILIES)

@@ -28,7 +28,7 @@ _PLAIN_PAGE_ALIGN = 512
 def declare(config: Config, declared: Declared) -> None:
     serving = declared.serving
     block = serving.block(_BLOCK_TOKENS, multiple_of=_BLOCK_TOKENS)
-    row, align = _row(config, declared)
+    row, align = attention_row(config, declared)
     declared.layout = "block"
     rates = config.section("compress_rates")
     sparse = rates.number("compressed_sparse_attention", 4, most=block)
@@ -71,7 +71,7 @@ def declare(config: Config, declared: Declared) -> None:
                 indexer(layer)
 
 
-def _row(config: Config, declared: Declared) -> tuple[Row, int]:
+def attention_row(config: Config, declared: Declared) -> tuple[Row, int]:
     """The row of the attention caches, and the alignment of every page."""
     serving, dim = declared.serving, config.number("head_dim")
     if serving.kv_dtype_asked and not serving.fp8:

@@ -60,7 +60,10 @@ def _vllm(config: Config, declared: Declared, layers: list[tuple[Layer, bool]]) 
         declared.latent(layer, pooled, row, block_tokens=block, tokens_per_row=ratio)
         _attention(config, declared, layer, block)
     declared.layout = "block"
-    # vLLM pads a PLE state too, but never groups it with another kind. Its own page does that here.
+    if ple_names:  # Its own page does here what its type does there.
+        declared.assumptions.append(
+            "the PLE state is not padded; vLLM pads it and groups it apart, for the same capacity"
+        )
     fit_states(declared, block, "gated_delta", unpadded=ple_names)
 
 

@@ -30,11 +30,17 @@ def read_model(file: Path) -> str:
     """The config as JSON text, if it is within the limits. Raises `BadInput`."""
     if not isinstance(read_json(file), dict):
         raise BadInput("must be a JSON object")
-    fields = _as_data(json.loads(read_text(file)))  # to transformers, a null is no absent field
-    _check_depth(Config(fields))
+    fields = as_data(json.loads(read_text(file)))  # to transformers, a null is no absent field
     if shipped_miniatures(fields):
         declare(fields, "model", engine="vllm.cpp", kv_dtype="float32")
     return json.dumps(fields)
+
+
+def as_data(fields: Mapping[str, Any]) -> dict[str, Any]:
+    """What transformers may be given of a config. Raises `BadInput` over the limits."""
+    kept = _as_data(fields)
+    _check_depth(Config(kept))
+    return kept
 
 
 def _as_data(fields: Mapping[str, Any]) -> dict[str, Any]:

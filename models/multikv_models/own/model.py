@@ -41,8 +41,8 @@ class OwnModel:
     """
 
     def __init__(self, fields: Mapping[str, Any], tolerance: float) -> None:
-        with quietly(), _offline(), failing_as("transformers fails to run it"):
-            config = _config(fields)
+        with quietly(), offline(), failing_as("transformers fails to run it"):
+            config = _narrowed(text_config(fields))
             for seed in range(_SEEDS):
                 error = self._seeded(config, seed)
                 if not tolerance / 3 < error < 30 * tolerance:  # between them it may be rounding
@@ -125,7 +125,12 @@ def load_own_model(config: str, tolerance: float) -> OwnModel:
         raise BadInput(f"{family!r} cannot be checked: {refusal}", "model_type") from None
 
 
-def _config(fields: Mapping[str, Any]) -> Any:
+def miniature_anatomy(config: Any) -> Anatomy:
+    return Anatomy(_build(_narrowed(config), 0), chunks=True)
+
+
+def text_config(fields: Mapping[str, Any]) -> Any:
+    """transformers' config of the language model."""
     inner, *outer = model_types(fields)
     nested = fields.get("text_config") or {}
     if inner in CONFIG_MAPPING:
@@ -141,6 +146,10 @@ def _config(fields: Mapping[str, Any]) -> Any:
             flat = _with_floats(given) | {"model_type": text.model_type}
             text = type(text).from_dict(flat)  # the whole would ignore these, for its defaults
         _model_class(text)
+    return text
+
+
+def _narrowed(text: Any) -> Any:
     with failing_as("transformers refuses its miniature's config"):
         return type(text).from_dict(narrow(text.to_dict()))
 
@@ -167,20 +176,26 @@ def _model_class(config: Any) -> Any:
     raise Unsupported("transformers has no causal language model for its text alone")
 
 
-def _build(config: Any, seed: int) -> Model:
-    def build() -> Model:
-        return _model_class(config)._from_config(
-            deepcopy(config),
-            attn_implementation="eager",
-            experts_implementation="eager",
-            dtype=torch.float32,
-        )
+def on_meta(config: Any, most_numbers: float = _MOST_NUMBERS) -> Model:
+    with torch.device("meta"), _size_limit(most_numbers):
+        return _instance(config)
 
+
+def _instance(config: Any) -> Model:
+    model = _model_class(config)._from_config(
+        deepcopy(config),
+        attn_implementation="eager",
+        experts_implementation="eager",
+        dtype=torch.float32,
+    )
+    return model.eval()
+
+
+def _build(config: Any, seed: int) -> Model:
     with failing_as("transformers fails to build its miniature"), torch.random.fork_rng([]):
-        with torch.device("meta"), _size_limit():
-            build()
+        on_meta(config)
         torch.default_generator.manual_seed(seed)
-        model = build().eval()
+        model = _instance(config)
         seed_weights(model, seed, getattr(config, "num_hidden_layers", 1))
         _soften_attention(model)
     return model
@@ -202,7 +217,7 @@ def _scale_logits(model: Model, logits: Tensor) -> None:
 
 
 @contextmanager
-def _size_limit() -> Iterator[None]:
+def _size_limit(most_numbers: float) -> Iterator[None]:
     """Stops the building of a model that has a size which `narrow` does not know."""
     sizes: list[tuple[int, str]] = []
     total = 0
@@ -212,7 +227,7 @@ def _size_limit() -> Iterator[None]:
         if tensor is not None:
             total += tensor.numel()
             sizes.append((tensor.numel(), f"{type(module).__name__}.{name} {list(tensor.shape)}"))
-        if total > _MOST_NUMBERS or len(sizes) > _MOST_TENSORS:
+        if total > most_numbers or len(sizes) > _MOST_TENSORS:
             raise Unsupported(f"its miniature stays too large, with tensors like {max(sizes)[1]}")
 
     with (
@@ -223,7 +238,7 @@ def _size_limit() -> Iterator[None]:
 
 
 @contextmanager
-def _offline() -> Iterator[None]:
+def offline() -> Iterator[None]:
     """Some config classes and layers would fetch a default or a kernel from the hub."""
     constants: Any = vars(hub)["constants"]
     before, constants.HF_HUB_OFFLINE = constants.HF_HUB_OFFLINE, True
