@@ -20,7 +20,7 @@ PACKAGES = {
     for name in (
         *("click", "coverage", "jinja2", "numpy", "pydantic", "pytest", "pytest-xdist", "rich"),
         *("typing-extensions", "huggingface-hub", "numba", "safetensors", "torch", "transformers"),
-        "triton",
+        *("filelock", "triton"),
     )
 }
 _SIGNS = {

@@ -3,6 +3,7 @@
 import json
 import re
 from dataclasses import dataclass, replace
+from importlib.util import find_spec
 from os.path import abspath, isdir, lexists
 from pathlib import Path
 from typing import Any, Literal
@@ -65,6 +66,8 @@ def read_source(typed: str | Path) -> Source:
 
 
 def _from_hub(hub_id: str) -> Source:
+    if find_spec("huggingface_hub") is None:  # it may as well be a mistyped path
+        raise _not_on_hub(hub_id, "it needs huggingface-hub, which is not installed")
     config = _fetch(hub_id, CONFIG)
     if config == "absent":
         raise _not_on_hub(hub_id, f"it has no {CONFIG}")

@@ -10,6 +10,8 @@ import pytest
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
+from multikv_contract import Unsupported
+
 ROOT = Path(__file__).parents[2]
 GROUPS = tomllib.loads((ROOT / "pyproject.toml").read_text())["dependency-groups"]
 OURS = {each.name: each for lines in GROUPS.values() for each in map(Requirement, lines)}
@@ -18,7 +20,7 @@ PINS = {
     "vllm": [
         *("transformers>=5.16.1,<5.26.0", "numba==0.65.0", "torch==2.14.0", "numpy"),
         *("huggingface_hub>=2.0.0", "safetensors>=0.6.2", "pydantic>=2.12.0"),
-        "typing_extensions>=4.10",
+        *("typing_extensions>=4.10", "filelock>=4.2.4"),
     ],
     "sglang": ["transformers==5.19.0", "numba==0.65.1", "torch==2.15.0", "numpy", "pydantic"],
 }
@@ -64,9 +66,9 @@ def test_a_misspelt_install_does_not_bring_torch(tmp_path):
 def test_a_family_that_transformers_lacks_is_a_gap_that_names_the_version(multikv, monkeypatch):
     from multikv_conformance.judges import forward
     from multikv_conformance.runner import replay
-    from multikv_models.forward import model
+    from multikv_models.forward import config, model
 
-    monkeypatch.setattr(model, "CONFIG_MAPPING", {})
+    monkeypatch.setattr(config, "CONFIG_MAPPING", {})
     monkeypatch.setattr(forward, "load_model", model.load_model.__wrapped__)
     monkeypatch.setattr(replay, "_reference_logits", replay._reference_logits.__wrapped__)
     done = multikv("check", "--backend", "reference", "--case", "glm-miniature/*/short-*", "-n0")
@@ -80,3 +82,16 @@ def test_another_missing_module_is_the_backends_fault(multikv, tmp_path):
     done = multikv("check", "--backend", "needy:Packer", "--case", "awkward/plan", "-n0")
     assert done.exit_code == 1
     assert "ModuleNotFoundError: No module named 'torch.absent'" in done.output
+
+
+def test_what_an_older_transformers_cannot_do_names_the_version(multikv, save, monkeypatch):
+    from multikv_models.checkpoints import CHECKPOINTS
+    from multikv_models.checkpoints.oracle import load_oracle
+    from multikv_models.forward import config
+
+    monkeypatch.setattr(config, "__version__", "5.19.0")
+    with pytest.raises(Unsupported, match=r"needs transformers 5\.27 or later, not 5\.19\.0"):
+        load_oracle(CHECKPOINTS["qwen-checkpoint"]).with_margins([5, 6, 7])
+    done = multikv("check", "--model", save("config.json", {"model_type": "newer"}))
+    assert done.exit_code == 2
+    assert done.output.endswith("this is transformers 5.19.0, and it may need 5.27\n")

@@ -42,6 +42,7 @@ def light(tmp_path):
     config = {"model_type": "llama", "num_hidden_layers": 2, "max_position_embeddings": 64}
     config |= {"hidden_size": 64, "num_attention_heads": 4, "dtype": "bfloat16"}
     (tmp_path / "config.json").write_text(json.dumps(config))
+    (tmp_path / "stale.h").write_text("// multikv: qwen-deep num_groups == 2\n")
 
     def run(line, hidden=HEAVY, stdin=""):
         paths = [] if INSTALLED else [tmp_path / "site", *ROOT.glob("*/multikv_*/..")]
@@ -74,8 +75,14 @@ def test_every_requirement_is_one_that_a_message_can_name():
         ("--help", 0, "Run the conformance suite"),
         ("plan config.json --html plan.html", 0, "one request's memory"),
         ("diff hybrid.json --backend reference --backend optimized", 0, "same"),
+        ("claims stale.h", 1, "stale.h:1"),
         ("audit trace.jsonl", 1, "read block 1, which holds token 0 of a"),
-        *if_installed(("topology config.json", 0, '"caches"'), ("schema topology", 0, '"title"')),
+        *if_installed(
+            ("topology config.json", 0, '"caches"'),
+            ("schema topology", 0, '"title"'),
+            ("kit", 0, "multikv_conformance"),
+            ("vectors vectors.jsonl", 0, "vectors.jsonl"),
+        ),
         (f"check --level plan --level index --level allocate {FEW}", 0, "\npassed: "),
     ],
 )
@@ -122,6 +129,13 @@ def test_a_level_that_cannot_run_is_a_gap(light, line, status, gap):
 )
 def test_a_command_that_needs_torch_says_so(light, line):
     assert light(line) == (2, f"multikv: {NO_TORCH}\n")
+
+
+def test_a_hub_id_names_the_package_that_would_fetch_it(light):
+    status, printed = light("plan owner/model")
+    assert status == 2
+    assert printed.startswith("multikv: owner/model: is no file or folder, and as a hub id ")
+    assert "huggingface-hub" in printed
 
 
 def test_a_golden_file_is_not_recorded_with_levels_left_out(light, tmp_path):

@@ -26,11 +26,21 @@ from multikv_contract import (
     Unsupported,
 )
 from multikv_contract.fields import Dtype
-from multikv_models.cache.parts import STATE_FIELDS, Contents, Layer, Part, Rows, State, Watched
+from multikv_models.cache.parts import (
+    STATE_FIELDS,
+    Contents,
+    Layer,
+    Part,
+    Rows,
+    State,
+    Watched,
+    streams_of,
+)
 
 Model = Any  # a model of transformers
 
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16)
+_KEYWORDS = ("cache", "past_key_values", "cache_params")  # the last two are older releases'
 _PROBE = (3, 5, 8, 13, 21, 34)
 
 
@@ -43,7 +53,9 @@ class Anatomy:
     def __init__(self, model: Model, *, chunks: bool) -> None:
         self._model = model
         self._config = model.config.get_text_config(decoder=True)
-        self._takes_positions = "position_ids" in inspect.signature(model.forward).parameters
+        parameters = inspect.signature(model.forward).parameters
+        self._takes_positions = "position_ids" in parameters
+        self._keyword = next((word for word in _KEYWORDS if word in parameters), "cache")
         if model.config.is_encoder_decoder:
             raise Unsupported("it is an encoder and a decoder, and only decoders are served")
         if not getattr(model, "_supports_default_dynamic_cache", lambda: True)():
@@ -132,7 +144,7 @@ class Anatomy:
     def run(self, tokens: Sequence[int], held: cache_utils.Cache | None, start: int = 0) -> Tensor:
         """The logits of one sequence: [tokens, vocabulary]. A model with no head gives states."""
         ids = torch.tensor([tokens], device=self._model.device)
-        inputs: dict[str, Any] = {} if held is None else {"cache": held}
+        inputs: dict[str, Any] = {} if held is None else {self._keyword: held}
         if self._takes_positions:  # `generate` gives them, so some models never count their own
             inputs["position_ids"] = start + torch.arange(len(tokens), device=ids.device)[None]
         with quietly(), torch.no_grad(), _evaluating(self._model):
@@ -150,8 +162,8 @@ class Anatomy:
                 raise Unsupported(f"layer {number} has a cache class of its own")
             if getattr(layer, "keys", None) is not None:
                 yield self._keys_and_values(number, layer)
-            for stream, rows in getattr(layer, "compressed_states", {}).items():
-                run, like, width = held._runs[number, stream], _like(rows), rows.shape[-1]
+            for stream, rows in streams_of(layer).items():
+                run, like, width = held._runs.get((number, stream), 1), _like(rows), rows.shape[-1]
                 cache = LatentCache(
                     name=f"layers.{number}.{stream}",
                     layer=number,
@@ -182,6 +194,8 @@ class Anatomy:
     def _borrows(self) -> dict[str, str]:
         """A layer that shares keys and values reads the last owner of its own kind."""
         modes = getattr(self._config, "kv_sharing_modes", None) or ()
+        if not modes and (shared := getattr(self._config, "num_kv_shared_layers", 0)):
+            modes = ["own"] * (self._config.num_hidden_layers - shared) + ["reuse"] * shared
         kinds = getattr(self._config, "layer_types", None) or [None] * len(modes)
         owners = [rows.cache for rows in self.rows if rows.stream is None]
         return {
@@ -265,7 +279,7 @@ def _emptied(layers: Sequence[Layer]) -> list[Layer]:
     """Layers in use, without their parts."""
     copies = _copies(layers)
     for layer in copies:
-        layer.keys = layer.values = None
+        layer.keys = layer.values = layer.indexer_keys = None
         for field in {*STATE_FIELDS, "compressed_states"} & vars(layer).keys():
             setattr(layer, field, dict.fromkeys(getattr(layer, field)))
     return copies

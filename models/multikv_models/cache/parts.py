@@ -46,6 +46,13 @@ class Watched(DynamicCache):
         )
 
 
+def streams_of(layer: Layer) -> dict[str, Tensor]:
+    """Its compressed rows by name. An older transformers has only an indexer's, one per token."""
+    if getattr(layer, "indexer_keys", None) is not None:
+        return {"indexer": layer.indexer_keys}
+    return getattr(layer, "compressed_states", {})
+
+
 @dataclass(frozen=True, eq=False)
 class Rows:
     """A layer's compressed `stream`, or without one its keys and values: [batch, rows, width].
@@ -72,8 +79,7 @@ class Rows:
         layer: Layer = held.layers[self.cache.layer]
         if self.stream is not None:
             run = self.cache.tokens_per_row
-            rows: Tensor = layer.compressed_states[self.stream][:, start // run : end // run]
-            return rows
+            return streams_of(layer)[self.stream][:, start // run : end // run]
         keys, values = held._added.pop(self.cache.layer, (None, None))
         if keys is None or values is None or layer.get_seq_length() != end:
             raise Unsupported(f"layer {self.cache.layer} does not cache one row for each token")
@@ -82,7 +88,10 @@ class Rows:
     def put(self, layer: Layer, rows: Tensor, length: int) -> None:
         rows = rows.to(self.like)
         if self.stream is not None:
-            layer.compressed_states[self.stream] = rows
+            if hasattr(layer, "compressed_states"):
+                layer.compressed_states[self.stream] = rows
+            else:
+                layer.indexer_keys = rows
             return
         if self.cache.span is not None:  # transformers holds a chunk as a window, and masks it
             rows = pad(rows, (0, 0, min(length, self.cache.span - 1) - rows.shape[1], 0))
@@ -104,7 +113,9 @@ class State:
     like: Tensor
 
     def take(self, held: Watched, _start: int, _end: int) -> Tensor:
-        state: Tensor = getattr(held.layers[self.layer], self.field)[self.key]
+        state: Tensor | None = getattr(held.layers[self.layer], self.field)[self.key]
+        if state is None:  # an older Mamba ignores a cache that is not given as `cache_params`
+            raise Unsupported(f"layer {self.layer} did not use the cache that it was given")
         if state.shape[1:] != self.shape:
             raise Unsupported(f"the {self.field} of layer {self.layer} change their shape")
         return state.reshape(len(state), -1)

@@ -26,6 +26,7 @@ from multikv_contract import (
 from multikv_models.cache.anatomy import Anatomy, Model
 from multikv_models.cache.parts import Watched
 from multikv_models.cache.transfer import Transfer
+from multikv_models.forward.config import version_advice
 
 _REQUESTS = 8
 _DRAFTS = 64
@@ -65,7 +66,8 @@ class StoreCache(Watched):
         try:
             self._anatomy = Anatomy(model, chunks=False)
         except Unsupported as refusal:
-            raise Unsupported(f"{self._family} cannot run on a store: {refusal}") from None
+            cause = f"{self._family} cannot run on a store: {refusal}{version_advice()}"
+            raise Unsupported(cause) from None
         super().__init__(model.config)
         topology = self._anatomy.topology(self._family, [block_tokens])
         rewinds = not self._anatomy.states  # a pass shows a state only after its last token

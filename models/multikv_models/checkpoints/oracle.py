@@ -1,7 +1,6 @@
 """What unmodified transformers computes for a checkpoint, with no cache."""
 
 from collections.abc import Callable, Sequence
-from copy import deepcopy
 from functools import cache
 from logging import ERROR
 from typing import Any
@@ -9,9 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
-from transformers import AutoConfig, AutoModel, logging
+from transformers import AutoModel, logging
 
 from multikv_models.checkpoints import Checkpoint
+from multikv_models.forward.config import family_config, require_newest
 from multikv_models.forward.weights import seed_weights
 
 
@@ -20,7 +20,7 @@ class Oracle(nn.Module):
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         super().__init__()
-        config = AutoConfig.for_model(**deepcopy(dict(checkpoint.config)))
+        config = family_config(checkpoint.config)
         self.model = AutoModel.from_config(  # type: ignore[no-untyped-call]
             config, attn_implementation="eager", experts_implementation="eager"
         )
@@ -45,6 +45,8 @@ class Oracle(nn.Module):
         A margin is a share of the position's largest score, and infinite where no row is left out.
         Where it is as small as an engine's rounding, the engine may rightly select other rows.
         """
+        if (family := self.model.config.model_type) in ("glm5_next_text", "qwen4_exp_text"):
+            require_newest(f"a checkpoint of {family}")  # an older one takes its top-k otherwise
         with _Margins(len(tokens)) as margins:
             return self(tokens), margins.least
 

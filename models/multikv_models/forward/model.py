@@ -1,28 +1,26 @@
 """A miniature with its weights: run over a store, or by transformers with no cache at all."""
 
 from collections.abc import Sequence
-from copy import deepcopy
 from functools import cache
 from importlib import import_module
 from logging import ERROR
-from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import CONFIG_MAPPING, AutoConfig, AutoModel, __version__, logging
+from transformers import AutoModel, logging
 
 from multikv_contract import Chunk, Index, Step, Store
-from multikv_contract.errors import MissingPackage
 from multikv_models.forward.caches import Caches
+from multikv_models.forward.config import family_config
 from multikv_models.forward.weights import seed_weights
 from multikv_models.miniatures import VOCABULARY, Miniature
 
-# For each model type: its module here, and the oldest transformers that is known to run it.
+# A family's module imports that family from transformers, so it is imported only when needed.
 _FAMILIES = {
-    "glm5_next_text": ("glm5_next", "5.16.1"),
-    "qwen4_exp_text": ("qwen4_exp", "5.16.0"),
-    "deepseek_v4": ("deepseek_v4", "5.16.0"),
-    "gemma4_text": ("gemma4", "5.16.0"),
+    "glm5_next_text": "glm5_next",
+    "qwen4_exp_text": "qwen4_exp",
+    "deepseek_v4": "deepseek_v4",
+    "gemma4_text": "gemma4",
 }
 
 
@@ -31,12 +29,12 @@ class MiniatureModel(nn.Module):
 
     def __init__(self, miniature: Miniature) -> None:
         super().__init__()
-        config = _config(miniature)
+        config = family_config(miniature.config)
         self.model = AutoModel.from_config(  # type: ignore[no-untyped-call]
             config, attn_implementation="eager", experts_implementation="eager"
         )
         self.lm_head = nn.Linear(config.hidden_size, VOCABULARY, bias=False)
-        self._layers = import_module(f"{__package__}.{_FAMILIES[config.model_type][0]}").layers
+        self._layers = import_module(f"{__package__}.{_FAMILIES[config.model_type]}").layers
         self._names = {cache.name for cache in miniature.topology.caches}
         seed_weights(self, miniature.seed, config.num_hidden_layers)
         self.eval()
@@ -71,18 +69,6 @@ class MiniatureModel(nn.Module):
             for hook in hooks:
                 hook.remove()
         return [*outputs, self.lm_head(hidden)]
-
-
-def _config(miniature: Miniature) -> Any:
-    fields = deepcopy(dict(miniature.config))
-    if (family := fields["model_type"]) not in CONFIG_MAPPING:
-        raise MissingPackage(
-            f"{family} needs transformers {_FAMILIES[family][1]} or later, not {__version__}"
-        )
-    # Releases differ in their name for a layer with an indexer. All of them read a checkpoint's.
-    kinds = fields["layer_types"]
-    fields["layer_types"] = ["full_attention" if k == "indexed_attention" else k for k in kinds]
-    return AutoConfig.for_model(**fields)
 
 
 @cache

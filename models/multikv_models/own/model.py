@@ -22,6 +22,7 @@ from multikv_contract import BadInput, Chunk, Index, Step, Store, Unsupported
 from multikv_models.cache.anatomy import Anatomy, Model, failing_as, quietly
 from multikv_models.cache.parts import Contents
 from multikv_models.cache.transfer import Transfer
+from multikv_models.forward.config import version_advice
 from multikv_models.forward.weights import seed_weights
 from multikv_models.miniatures import VOCABULARY, awkward
 from multikv_models.own.config import model_types
@@ -122,7 +123,8 @@ def load_own_model(config: str, tolerance: float) -> OwnModel:
         return OwnModel(fields, tolerance)
     except Unsupported as refusal:
         family = model_types(fields)[0][:60]
-        raise BadInput(f"{family!r} cannot be checked: {refusal}", "model_type") from None
+        cause = f"{family!r} cannot be checked: {refusal}{version_advice()}"
+        raise BadInput(cause, "model_type") from None
 
 
 def miniature_anatomy(config: Any) -> Anatomy:
