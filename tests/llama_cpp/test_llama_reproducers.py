@@ -14,9 +14,10 @@ HYBRIDS = ["glm", "qwen", "qwen3.5", "lfm2"]
 # Each program's checkpoints, and one that is not of its kind.
 MODELS = {
     "window_purged_by_dry_run": (["window128"], "lfm2"),
-    "fork_after_rollback": (HYBRIDS, "window"),
+    "fork_after_rollback": ([*HYBRIDS, "deepseek"], "window"),
     "rollback_after_cells_moved": (HYBRIDS, "window"),
     "rollback_refused": (HYBRIDS, "window"),
+    "copy_source_cleared": (["deepseek"], None),
     "queued_copy": ([*HYBRIDS, "deepseek", "window"], None),
 }
 

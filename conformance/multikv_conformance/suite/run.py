@@ -33,6 +33,7 @@ from multikv_conformance.suite.worker import Worker, is_workload
 from multikv_conformance.verdict.finding import Finding
 from multikv_conformance.verdict.results import Result, Run, Scope, versions, without_cascades
 from multikv_contract.formats import from_json, to_json
+from multikv_models.checkpoints import CHECKPOINTS
 
 Progress = Callable[[int, int], None]
 # Without -P, a worker would take a user's queue.py for Python's.
@@ -216,6 +217,7 @@ def _useful_workers(checks: list[Check]) -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     heavy = sum(check.level in ("store", "forward") for check in checks)
     heavy += 2 * sum(is_workload(c) and c.candidate.backend.schedules for c in checks)
+    heavy += 2 * sum(check.row in CHECKPOINTS for check in checks)
     workers = min(cores or 1, heavy // 20, 4)
     return workers if workers > 1 else 0
 

@@ -1,18 +1,20 @@
 """What unmodified transformers computes for a checkpoint, with no cache."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import cache
 from logging import ERROR
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 from transformers import AutoModel, logging
 
 from multikv_models.checkpoints import Checkpoint
 from multikv_models.forward.config import family_config, require_newest
 from multikv_models.forward.weights import seed_weights
+
+_TOPK = torch.topk
 
 
 class Oracle(nn.Module):
@@ -47,31 +49,23 @@ class Oracle(nn.Module):
         """
         if (family := self.model.config.model_type) in ("glm5_next_text", "qwen4_exp_text"):
             require_newest(f"a checkpoint of {family}")  # an older one takes its top-k otherwise
-        with _Margins(len(tokens)) as margins:
-            return self(tokens), margins.least
+        least = torch.full((len(tokens),), torch.inf)
+
+        def watched(scores: Tensor, *arguments: Any, **options: Any) -> Any:
+            best = _TOPK(scores, *arguments, **options)
+            if 0 < (k := best.values.shape[-1]) < scores.shape[-1]:
+                least.copy_(least.minimum(_margins(scores.reshape(len(tokens), -1), k)))
+            return best
+
+        with patch.object(torch, "topk", watched), patch.object(Tensor, "topk", watched):
+            return self(tokens), least
 
 
-class _Margins(TorchFunctionMode):
-    """Watches each top-k, and changes none."""
-
-    def __init__(self, tokens: int) -> None:
-        super().__init__()
-        self.least = torch.full((tokens,), torch.inf)
-
-    def __torch_function__(
-        self, function: Callable[..., Any], _types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        result = function(*args, **(kwargs or {}))
-        if function in (torch.topk, Tensor.topk):
-            scores, k = args[0], result.values.shape[-1]
-            if 0 < k < scores.shape[-1]:
-                scores = scores.reshape(len(self.least), scores.shape[-1])
-                last, following = scores.topk(k + 1).values[:, -2:].T
-                largest = scores.nan_to_num(neginf=0).abs().amax(-1)
-                margins = ((last - following) / largest).nan_to_num(0, posinf=torch.inf)
-                margins[following == -torch.inf] = torch.inf
-                self.least = self.least.minimum(margins)
-        return result
+def _margins(scores: Tensor, k: int) -> Tensor:
+    last, following = _TOPK(scores, k + 1).values[:, -2:].T
+    largest = scores.nan_to_num(neginf=0).abs().amax(-1)
+    margins = ((last - following) / largest).nan_to_num(0, posinf=torch.inf)
+    return margins.masked_fill(following == -torch.inf, torch.inf)
 
 
 @cache

@@ -3,6 +3,7 @@
 import shlex
 import sys
 from collections.abc import Collection
+from functools import cache, partial
 from pathlib import Path
 
 from multikv_conformance.backends.candidate import Workaround
@@ -35,12 +36,13 @@ class LlamaCppBackend:
     kinds: Collection[str] = tuple(KINDS)
 
     def __init__(self) -> None:
-        self._checkout = find_source()
-        build(self._checkout)  # here, so that a missing compiler is no failure of a check
+        checkout = find_source()
+        self._convert = cache(partial(convert, checkout))
+        build(checkout)  # here, so that a missing compiler is no failure of a check
         self._engine: EngineBackend | None = None
 
     def sequences(self, folder: Path, setup: Setup) -> Sequences:
-        convert(self._checkout, folder.name)
+        self._convert(folder.name)
         if self._engine is None or self._engine.stopped:
             self._engine = EngineBackend(shlex.join(_SERVE))
         return self._engine.sequences(folder, setup)

@@ -4,42 +4,44 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import takewhile
-from pathlib import Path
 from typing import Any, cast
 
 from multikv_conformance.backends.candidate import Start, Workaround
 from multikv_conformance.backends.llama_cpp.choices import choices_of
 from multikv_conformance.verdict.finding import Finding
-from multikv_contract import Batch, Chunk, Fork, RollbackTooFar
+from multikv_contract import Batch, Chunk, Fork, Free, RollbackTooFar, Unsupported
 from multikv_contract.sequences import Event, Reload, Restore, Save, SequenceCase, Sequences, Setup
 from multikv_models.checkpoints import CHECKPOINTS
 from multikv_reference.sizes import retention
 
-REPRODUCERS = Path(__file__).parent / "reproducers"
 KINDS = {
     "window-purged-by-dry-run": "a batch's dry run purges window rows that it still needs",
     "fork-after-rollback": "a fork after a rollback gets the state of the rejected drafts",
     "rollback-after-cells-moved": "a state moves to another cell without its snapshots",
     "rollback-refused": "a state that has moved to another cell cannot roll its drafts back",
     "queued-copy": "a fork between streams is only queued, and saves and restores overtake it",
+    "copy-source-cleared": "on DeepSeek, a free zeroes the rows that a queued fork has yet to copy",
 }
-_COPY = "(fork)"
 
 
 def workarounds(case: SequenceCase, finding: Finding) -> Iterator[tuple[str, list[Workaround]]]:
     """Each kind that the case could meet. One that needs two things has two ways round it."""
-    if finding.checker not in ("logits", "drafts"):
+    aborts_after_fork = any("different rollback indices" in line for line in finding.changes)
+    if finding.checker not in ("logits", "drafts") and not aborts_after_fork:
         return
     keeps = {retention(cache)[0] for cache in CHECKPOINTS[case.checkpoint].topology.caches}
     if "window" in keeps:
         yield "window-purged-by-dry-run", [_in_micro_batches, _without_reused_cells]
     if case.setup.draft_tokens and ("state" in keeps or _is_deepseek(case)):
-        yield "fork-after-rollback", [partial(_called_by, _ForksByCopy)]
+        yield "fork-after-rollback", [partial(_called_by, _ForksNoRollback)]
     if case.setup.draft_tokens and "state" in keeps:
         kind = "rollback-refused" if finding.checker == "drafts" else "rollback-after-cells-moved"
         yield kind, [_without_moved_drafts]
-    if _overtaken_forks(case):
-        yield "queued-copy", [_without_overtaken_forks]
+    has_streams = not choices_of(case.setup).unified or _is_deepseek(case)
+    if has_streams and _overtaken(_moves_bytes, case):
+        yield "queued-copy", [partial(_without_forks, _moves_bytes)]
+    if _is_deepseek(case) and _overtaken(_ends_source, case):
+        yield "copy-source-cleared", [partial(_without_forks, _ends_source)]
 
 
 def _is_deepseek(case: SequenceCase) -> bool:
@@ -65,27 +67,32 @@ def _without_reused_cells(case: SequenceCase, start: Start) -> tuple[SequenceCas
     """The cache is large, and a reload before each step drops the rows outside the window."""
     setup = replace(case.setup, settings=case.setup.settings | {"swa_full": True})
     case = _rewritten(case, lambda _, event: [*[Reload()] * isinstance(event, Batch), event])
-    return _without_overtaken_forks(replace(case, setup=setup), start)
+    return _without_forks(_moves_bytes, replace(case, setup=setup), start)
 
 
-def _overtaken_forks(case: SequenceCase) -> dict[int, Fork]:
-    """Those between streams that a save or a restore follows before the next step."""
-    has_streams = not choices_of(case.setup).unified or _is_deepseek(case)
+def _moves_bytes(_: Fork, later: Event) -> bool:
+    return isinstance(later, Save | Restore | Reload)
+
+
+def _ends_source(fork: Fork, later: Event) -> bool:
+    return later == Free(fork.request) or (isinstance(later, Fork) and later.child == fork.request)
+
+
+def _overtaken(by: Callable[[Fork, Event], bool], case: SequenceCase) -> dict[int, Fork]:
+    """The forks that such an event follows before the next step."""
     forks = {}
-    for number, event in enumerate(case.events if has_streams else ()):
+    for number, event in enumerate(case.events):
         later = takewhile(lambda each: not isinstance(each, Batch), case.events[number:])
-        if isinstance(event, Fork) and any(isinstance(e, Save | Restore | Reload) for e in later):
+        if isinstance(event, Fork) and any(by(event, each) for each in later):
             forks[number] = event
     return forks
 
 
-def _without_overtaken_forks(case: SequenceCase, start: Start) -> tuple[SequenceCase, Start]:
-    """A save and a restore take their place."""
-    copies: dict[int, list[Event]] = {
-        number: [Save(fork.request, f"{_COPY}{number}"), Restore(fork.child, f"{_COPY}{number}")]
-        for number, fork in _overtaken_forks(case).items()
-    }
-    return _rewritten(case, lambda number, event: copies.get(number, [event])), start
+def _without_forks(
+    overtaken_by: Callable[[Fork, Event], bool], case: SequenceCase, start: Start
+) -> tuple[SequenceCase, Start]:
+    forks = _overtaken(overtaken_by, case)
+    return _rewritten(case, lambda n, e: [Free(forks[n].child) if n in forks else e]), start
 
 
 def _without_moved_drafts(case: SequenceCase, start: Start) -> tuple[SequenceCase, Start]:
@@ -114,8 +121,8 @@ class _Caller:
         return getattr(self.engine, name)
 
 
-class _ForksByCopy(_Caller):
-    """A request that was rolled back, and has not run since, is saved and restored as its child."""
+class _ForksNoRollback(_Caller):
+    """A request that was rolled back is not forked until it has run again."""
 
     def step(self, chunks: Sequence[Chunk]) -> object:
         logits = self.engine.step(chunks)
@@ -129,10 +136,8 @@ class _ForksByCopy(_Caller):
 
     def fork(self, request: str, child: str) -> None:
         if request in self.marked:
-            self.engine.save(request, _COPY)
-            self.engine.restore(child, _COPY)
-        else:
-            self.engine.fork(request, child)
+            raise Unsupported("its rollback is pending")
+        self.engine.fork(request, child)
 
 
 class _KeepsMovedStates(_Caller):
