@@ -54,10 +54,17 @@ def first_on_path(*folders: Path) -> dict[str, str]:
 
 
 def command_attempt(options: Sequence[str], env: Mapping[str, str], seed: int) -> Attempt:
-    """The command outlives an engine that aborts or hangs. It cannot stop at the first failure."""
+    """The command outlives an engine that aborts or hangs."""
     with tempfile.TemporaryDirectory() as folder:
         report = Path(folder, "report.xml")
-        check = [*_MULTIKV, "check", *options, f"--seed={seed}", f"--junit={report}"]
+        check = [
+            *_MULTIKV,
+            "check",
+            "--exit-first",
+            *options,
+            f"--seed={seed}",
+            f"--junit={report}",
+        ]
         done = python(check, folder, env)
         if not report.exists():
             raise SystemExit(f"the suite did not run:\n{done.stderr}")

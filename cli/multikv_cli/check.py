@@ -54,6 +54,7 @@ def _past_capture(stream: TextIO | None) -> TextIO | None:
 )
 @click.option("--seed", type=click.IntRange(0, 2**32), default=0, help="Of the generated cases.")
 @click.option("--thorough", is_flag=True, help="Every scenario under every packing.")
+@click.option("-x", "--exit-first", is_flag=True, help="Skip every check after a failure.")
 @STRICT
 @click.option("--known", type=FILE, help="A file of known failures.")
 @click.option("--base", metavar="REV", help="Count the changes of the engine's checkout from here.")
@@ -77,6 +78,7 @@ def check(
     cases: tuple[str, ...],
     seed: int,
     thorough: bool,
+    exit_first: bool,
     strict: bool,
     known: Path | None,
     base: str | None,
@@ -98,7 +100,7 @@ def check(
         notes += [f"skipped {reason}" for reason in left_out]
     listed = read_known_failures(known) if known else {}
     settings = Settings(tuple(selected), levels, judge, seed, thorough, cases, shard, listed)
-    settings = replace(settings, base=base)
+    settings = replace(settings, base=base, exit_first=exit_first)
     if traces is not None:
         settings = replace(settings, traces=str(traces.absolute()))
     if own:

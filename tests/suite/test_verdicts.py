@@ -210,3 +210,10 @@ def test_an_empty_share_of_a_slow_backend_is_no_doubt():
     results = [worker.run(check) for check in worker.checks()]
     found = standings(Run(results, {}, [], 0.0, worker.scopes()))
     assert [standing.doubts for standing in found] == [[], []]
+
+
+def test_exit_first_skips_what_follows_a_failure():
+    worker = Worker(Settings((("--backend", "fault:F08"),), ("index",), exit_first=True))
+    statuses = [worker.run(check).status for check in worker.checks()]
+    after = statuses[statuses.index("failed") + 1 :]
+    assert set(after) == {"skipped"}

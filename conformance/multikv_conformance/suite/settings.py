@@ -27,3 +27,4 @@ class Settings:
     traces: str | None = None
     base: str | None = None
     reach: str | None = None
+    exit_first: bool = False

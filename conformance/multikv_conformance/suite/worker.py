@@ -49,6 +49,10 @@ class Worker:
 
     def run(self, check: Check) -> Result:
         candidate, blank, settings = check.candidate, check.blank, self._settings
+        if settings.exit_first and (
+            self._failed or (self._shared and any(self._shared.glob("failed-*")))
+        ):
+            return replace(blank, status="skipped", reason="--exit-first, and a check has failed")
         for level in check.needs:
             if self._has_failed(check, level):
                 return replace(blank, status="skipped", reason=blocked_by(level))

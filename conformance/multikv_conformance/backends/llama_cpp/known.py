@@ -37,16 +37,18 @@ def workarounds(case: SequenceCase, finding: Finding) -> Iterator[tuple[str, lis
     if case.setup.draft_tokens and "state" in keeps:
         kind = "rollback-refused" if finding.checker == "drafts" else "rollback-after-cells-moved"
         yield kind, [_without_moved_drafts]
-    has_streams = not choices_of(case.setup).unified or _is_deepseek(case)
-    if has_streams and _overtaken(_moves_bytes, case):
+    if _has_streams(case) and _overtaken(_moves_bytes, case):
         yield "queued-copy", [partial(_without_forks, _moves_bytes)]
     if _is_deepseek(case) and _overtaken(_ends_source, case):
         yield "copy-source-cleared", [partial(_without_forks, _ends_source)]
 
 
 def _is_deepseek(case: SequenceCase) -> bool:
-    """Its compressors have states, and each of its sequences has a stream, unified or not."""
     return bool(CHECKPOINTS[case.checkpoint].config["model_type"] == "deepseek_v4")
+
+
+def _has_streams(case: SequenceCase) -> bool:
+    return not choices_of(case.setup).unified or _is_deepseek(case)
 
 
 def _in_micro_batches(case: SequenceCase, start: Start) -> tuple[SequenceCase, Start]:
@@ -64,10 +66,25 @@ def _in_micro_batches(case: SequenceCase, start: Start) -> tuple[SequenceCase, S
 
 
 def _without_reused_cells(case: SequenceCase, start: Start) -> tuple[SequenceCase, Start]:
-    """The cache is large, and a reload before each step drops the rows outside the window."""
+    """The cache is large, and before each step every request is saved and restored.
+
+    That drops the rows outside the windows, and packs the others before the free cells.
+    """
+    names: dict[str, None] = {}
+
+    def packed(number: int, event: Event) -> Iterator[Event]:
+        if isinstance(event, Batch):
+            yield from (Save(name, f"{name} at {number}") for name in names)
+            yield from map(Free, names)
+            yield from (Restore(name, f"{name} at {number}") for name in names)
+            names.update(dict.fromkeys(chunk.request for chunk in event.chunks))
+        elif isinstance(event, Fork | Restore):
+            names[event.child if isinstance(event, Fork) else event.request] = None
+        yield event
+
     setup = replace(case.setup, settings=case.setup.settings | {"swa_full": True})
-    case = _rewritten(case, lambda _, event: [*[Reload()] * isinstance(event, Batch), event])
-    return _without_forks(_moves_bytes, replace(case, setup=setup), start)
+    case = _rewritten(replace(case, setup=setup), packed)
+    return _without_forks(_moves_bytes, case, start) if _has_streams(case) else (case, start)
 
 
 def _moves_bytes(_: Fork, later: Event) -> bool:
