@@ -46,6 +46,7 @@ _GENERATED: dict[Level, tuple[int, int, int]] = {
 }
 # By whether a backend schedules: rounds, generated checks in each, and workloads in each check.
 _WORKLOADS = {False: (1, 2, 4), True: (3, 10, 60)}
+_DEAR = 8
 _OVERLAPS = 600
 _LIFE_CYCLES = 4, 8  # checks on each checkpoint, and life cycles in each
 
@@ -76,8 +77,19 @@ def catalogue(candidate: Candidate, settings: Settings) -> list[Check]:
                 _workloads,
             )
             found = [check for make in makers for check in make(candidate, settings, level)]
+            if _is_dear(candidate, settings):
+                others = [check for check in found if "workloads-" not in check.name]
+                found = [
+                    *others[::_DEAR],
+                    *(check for check in found if "workloads-" in check.name),
+                ]
         checks += [replace(check, needs=_needs(candidate, settings, level)) for check in found]
     return checks
+
+
+def _is_dear(candidate: Candidate, settings: Settings) -> bool:
+    """A scheduler whose steps are slow says `dear`, and gets a share of each kind of case."""
+    return getattr(candidate.backend.part, "dear", False) and not settings.thorough
 
 
 def _needs(candidate: Candidate, settings: Settings, level: Level) -> tuple[Level, ...]:
@@ -255,6 +267,7 @@ def _workloads(candidate: Candidate, settings: Settings, level: Level) -> Iterat
     if level != "allocate" or candidate.slow:
         return
     share, generated, examples = _WORKLOADS[candidate.backend.schedules]
+    examples //= _DEAR if _is_dear(candidate, settings) else 1
     shallow = [topology for topology in SHALLOW if not topology.borrows]
     rounds = range(share * (5 if settings.thorough else 1))
     rows = [*shallow, *[None] * generated]

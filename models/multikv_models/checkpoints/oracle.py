@@ -64,7 +64,7 @@ class Oracle(nn.Module):
 def _margins(scores: Tensor, k: int) -> Tensor:
     last, following = _TOPK(scores, k + 1).values[:, -2:].T
     largest = scores.nan_to_num(neginf=0).abs().amax(-1)
-    margins = ((last - following) / largest).nan_to_num(0, posinf=torch.inf)
+    margins: Tensor = ((last - following) / largest).nan_to_num(0, posinf=torch.inf)
     return margins.masked_fill(following == -torch.inf, torch.inf)
 
 
