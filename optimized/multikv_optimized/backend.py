@@ -1,7 +1,7 @@
 """The optimized backend. Each level imports only what it needs, and only when it is first used."""
 
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 from multikv_contract import Allocator, BadInput, Index, Options, Plan, Store, Topology, Unsupported
 from multikv_contract.errors import suggestion
@@ -15,6 +15,9 @@ if TYPE_CHECKING:
 
 class OptimizedBackend:
     """Every level, fast. `path` chooses the store's kernels: by default, the fastest that can run.
+
+    With the `precision` "cache", Triton's attention and selection round as serving engines do: on a
+    cache of 16 bits or fewer, their operands and results have 16 bits.
 
     >>> OptimizedBackend("numba").name
     'optimized (numba)'
@@ -30,11 +33,15 @@ class OptimizedBackend:
     )
     parallelism = ("pipeline", "dcp")
     features = ("padding", "parts")
+    precision = "float32"
 
-    def __init__(self, path: paths.Path | None = None) -> None:
-        if path is not None and path not in paths.PATHS:
-            cause = f"{path!r} is not one of {', '.join(paths.PATHS)}"
-            raise BadInput(cause + suggestion(str(path), paths.PATHS), "path")
+    def __init__(
+        self, path: paths.Path | None = None, *, precision: Literal["float32", "cache"] = "float32"
+    ) -> None:
+        if path is not None:
+            _require_one_of(paths.PATHS, path, "path")
+        _require_one_of(("float32", "cache"), precision, "precision")
+        self.precision = precision
         if path == "interpreter":
             paths.ask_for_interpreter()
         self._asked = path
@@ -49,7 +56,12 @@ class OptimizedBackend:
 
     @property
     def name(self) -> str:
-        return paths.NAMES[self.path] if self.path else "optimized (no kernels)"
+        name = paths.NAMES[self.path] if self.path else "optimized (no kernels)"
+        return f"{name[:-1]}, 16-bit)" if self._rounds else name
+
+    @property
+    def _rounds(self) -> bool:
+        return self.precision == "cache" and self.path in ("interpreter", "cuda")
 
     @property
     def device(self) -> str:
@@ -83,7 +95,7 @@ class OptimizedBackend:
             raise BadInput(f"is on {memory.device}, and must be on {self.device}", "memory")
         from multikv_optimized.store import PoolStore
 
-        return PoolStore(topology, plan, index, memory, kernels)
+        return PoolStore(topology, plan, index, memory, kernels, self._rounds)
 
     def _kernels(self) -> "type[Kernels]":
         if self._require_path() == "numba":
@@ -105,6 +117,12 @@ class OptimizedBackend:
     @cached_property
     def _obstacle(self) -> str | None:
         return paths.obstacle(self.path) if self.path else None
+
+
+def _require_one_of(words: tuple[str, ...], given: object, field: str) -> None:
+    if given not in words:
+        cause = f"{given!r} is not one of {', '.join(words)}"
+        raise BadInput(cause + suggestion(str(given), words), field)
 
 
 def _refuse_shards(plan: Plan, level: str) -> None:

@@ -35,10 +35,19 @@ from multikv_optimized.overlap import check_overlap, pool_blocks
 
 
 class PoolStore:
-    """The contract's `Store` and `Convolves`, over the planned pages of `memory`."""
+    """The contract's `Store` and `Convolves`, over the planned pages of `memory`.
+
+    If it `rounds`, `select` and `attend` work in the dtype that the precision `cache` allows.
+    """
 
     def __init__(
-        self, topology: Topology, plan: Plan, index: Index, memory: Tensor, kernels: type[Kernels]
+        self,
+        topology: Topology,
+        plan: Plan,
+        index: Index,
+        memory: Tensor,
+        kernels: type[Kernels],
+        rounds: bool = False,
     ) -> None:
         if memory.dtype != torch.uint8 or memory.ndim != 1 or not memory.is_contiguous():
             raise BadInput("must be a contiguous vector of uint8", "memory")
@@ -63,7 +72,7 @@ class PoolStore:
         self._index = index
         self._device = memory.device
         self._copier = Copier(plan)
-        self._kernels = kernels(memory)
+        self._kernels, self._rounds = kernels(memory), rounds
         self._begun: Batch | None = None
 
     def begin(self, step: Step) -> None:
@@ -112,7 +121,8 @@ class PoolStore:
         self, keys: PagedSlot | Pooled, queries: Tensor, weights: Tensor, k: int
     ) -> Selection:
         cache = self._loose(keys) if isinstance(keys, Pooled) else self._readable(keys)
-        queries = self._given("queries", queries, (self._batch.tokens, None, None))
+        working = self._narrow([cache]) or torch.float32
+        queries = self._given("queries", queries, (self._batch.tokens, None, None), working)
         tokens, heads, dim = queries.shape
         weights = self._given("weights", weights, (tokens, heads))
         if not heads or not 0 < dim <= cache.width:
@@ -137,7 +147,8 @@ class PoolStore:
         value_dim: int | None = None,
     ) -> Tensor:
         caches = [self._readable(reading.slot) for reading in readings]
-        queries = self._given("queries", queries, (self._batch.tokens, None, None), queries.dtype)
+        narrow, shape = self._narrow(caches), (self._batch.tokens, None, None)
+        queries = self._given("queries", queries, shape, narrow or queries.dtype)
         tokens, heads, key_dim = queries.shape
         dims = {cache.value_dim or value_dim or key_dim for cache in caches}
         if len(dims) != 1:
@@ -152,7 +163,7 @@ class PoolStore:
         if sinks is not None:
             sinks = self._given("sinks", sinks, (heads,))
         selections = [self._selection(reading.selection) for reading in readings]
-        out = self._empty(tokens, heads, dims.pop())
+        out = self._empty(tokens, heads, dims.pop(), dtype=narrow or torch.float32)
         if out.numel():
             caches = [staged.visible(self._kernels, c) if c.parts else c for c in caches]
             read = list(zip(caches, selections, strict=True))
@@ -231,6 +242,15 @@ class PoolStore:
         if cache.retention.keep == "ring":
             raise Unsupported(f"{cache.name}: only pool reads a ring")
         return cache
+
+    def _narrow(self, caches: Sequence[Rows]) -> torch.dtype | None:
+        """The 16-bit dtype to which a call may round, if all its caches allow the same."""
+        if not self._rounds:
+            return None
+        allowed = {
+            torch.bfloat16 if one.parts or one.dtype.itemsize == 1 else one.dtype for one in caches
+        }
+        return allowed.pop() if allowed in ({torch.bfloat16}, {torch.float16}) else None
 
     def _loose(self, keys: Pooled) -> Rows:
         if not 1 <= keys.tokens_per_row <= LONGEST:

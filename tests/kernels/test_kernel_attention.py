@@ -114,18 +114,6 @@ def test_a_long_decode_is_split_and_merged(backend):
     twins.call("attend", torch.randn(2, 3, 64), [Reading(slot, selection)], 0.1)
 
 
-@pytest.mark.parametrize(("length", "programs"), [(1025, 2), (2048, 4)])
-def test_splits_add_under_a_tenth_to_the_bytes(interpreter, length, programs):
-    """Both lengths have a table, and so a grid, for 2,048 rows."""
-    twins = Twins(interpreter, latent(dim=64, dtype="bfloat16", block_tokens=64), max_len=2048)
-    for _ in twins.steps(({"a": length - 1}, {"a": 1})):
-        twins.fill("latent")
-    queries, before = torch.randn(1, 8, 64).bfloat16(), twins.checker.moved.total()
-    twins.call("attend", queries, [Reading(twins.slot("latent"))], 0.1)
-    needed, part = length * 64 * 2 + queries.nbytes + 8 * 64 * 4, 2 * 8 * 64 * 4
-    assert needed + programs * part < twins.checker.moved.total() - before < 1.1 * needed
-
-
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float8_e4m3fn"])
 @pytest.mark.parametrize("group", [3, 8, 12, 24])
 def test_every_band_of_queries_over_many_tiles(numba_backend, dtype, group):

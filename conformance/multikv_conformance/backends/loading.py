@@ -23,6 +23,7 @@ _BUILT_IN = {
     "vllm": "multikv_conformance.backends.vllm:VllmBackend",
 }
 _PATHS: dict[str, Any] = {f"optimized:{path}": path for path in ("numba", "interpreter", "cuda")}
+_ROUNDING: dict[str, Any] = {f"optimized:{path}:16bit": path for path in ("interpreter", "cuda")}
 
 
 def load_candidate(arguments: tuple[str, str]) -> Candidate:
@@ -37,7 +38,7 @@ def load_candidate(arguments: tuple[str, str]) -> Candidate:
     if name == "optimized" and ("torch" in absent or absent == ["numba", "triton"]):
         backend.levels = ("plan", "index", "allocate")
         return Candidate(backend, arguments, missing_packages=tuple(absent))
-    return Candidate(backend, arguments, slow=name == "optimized:interpreter")
+    return Candidate(backend, arguments, slow=name.startswith("optimized:interpreter"))
 
 
 def with_every_path(name: str) -> tuple[list[str], list[str]]:
@@ -55,6 +56,8 @@ def _backend(name: str) -> object:
         return REFERENCE
     if name == "optimized" or name in _PATHS:
         return OptimizedBackend(_PATHS.get(name))
+    if name in _ROUNDING:
+        return OptimizedBackend(_ROUNDING[name], precision="cache")
     try:
         with naming_missing_packages():
             backend = _plug_in(name)()

@@ -42,7 +42,8 @@ class Kernels(Protocol):
     def pool(self, cache: Rows, rows: Tensor, pooling: Pooling, out: Tensor) -> None:
         """`rows` has the cache's dtype."""
 
-    def select(self, cache: Rows, queries: Tensor, weights: Tensor, out: Selection) -> None: ...
+    def select(self, cache: Rows, queries: Tensor, weights: Tensor, out: Selection) -> None:
+        """Triton's also takes 16-bit `queries`."""
 
     def attend(
         self,
@@ -52,7 +53,7 @@ class Kernels(Protocol):
         sinks: Tensor | None,
         out: Tensor,
     ) -> None:
-        """`queries` may have any floating dtype."""
+        """`queries` may have any floating dtype. Triton's also takes their 16 bits for `out`."""
 
     def taps(self, state: States, values: Tensor, out: Tensor) -> None:
         """`values` are already rounded. They and `out` are int64 for a state of integers."""

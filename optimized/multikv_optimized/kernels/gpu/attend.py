@@ -1,4 +1,4 @@
-"""Attention. Each program makes one part of a softmax, and `merge` joins the parts.
+"""Attention. Each program makes one part of a softmax, and `merge` joins a token's parts.
 
 One kernel serves decode, prefill and selections. A program's queries are TOKENS tokens of one chunk
 by GROUP_TILE query heads of one head of the cache; its rows are one split of what they see.
@@ -9,26 +9,41 @@ products, so that a few queries waste little and a wide latent's sums spread ove
 
 import triton.language as tl
 
-from multikv_optimized.kernels.gpu.numbers import LOWEST, operand, product, row_offsets
-from multikv_optimized.kernels.gpu.runtime import kernel
+from multikv_optimized.kernels.gpu.numbers import (
+    LOWEST,
+    anchored,
+    operand,
+    product,
+    row_offsets,
+    share,
+)
+from multikv_optimized.kernels.gpu.runtime import inline, kernel
 
 
-@kernel(writes="sums norms", varying="tokens columns selected_width least_rows first_part")
+@inline
+def _inverse(total: tl.tensor) -> tl.tensor:
+    """Of a sum of weights. A token that sees nothing has no weights, and its result stays 0."""
+    return tl.math.div_rn(tl.full(total.shape, 1.0, tl.float32), tl.maximum(total, 1e-20))
+
+
+@kernel(writes="out sums norms", varying="columns selected_width reading readings")
 def attend(
+    out: tl.tensor,
     sums: tl.tensor,
     norms: tl.tensor,
     queries: tl.tensor,
+    sinks: tl.tensor,
     data: tl.tensor,
     table: tl.tensor,
-    tiles: tl.tensor,
+    items: tl.tensor,
+    first_parts: tl.tensor,
     visible: tl.tensor,
     selected: tl.tensor,
     selected_counts: tl.tensor,
-    tokens: tl.tensor,
     columns: tl.tensor,
     selected_width: tl.tensor,
-    least_rows: tl.tensor,
-    first_part: tl.tensor,
+    reading: tl.tensor,
+    readings: tl.tensor,
     block_stride: tl.tensor,
     scale: tl.tensor,
     BLOCK_ROWS: tl.constexpr,
@@ -40,6 +55,7 @@ def attend(
     VALUE_DIM: tl.constexpr,
     LATENT: tl.constexpr,
     SELECTS: tl.constexpr,
+    SINKS: tl.constexpr,
     FP8: tl.constexpr,
     DOT: tl.constexpr,
     QUERY_TERMS: tl.constexpr,
@@ -54,24 +70,26 @@ def attend(
     """A key is a front and a back, each a power of two. A latent's front is also its value.
     Any more of a key, which only a wide float32 one has, is taken front by front.
 
-    sums [parts, tokens, query heads, VALUE_DIM]; norms [parts, tokens, query heads, 2], which are
-    the peak score and the sum of the weights. A token uses only as many splits as have `least_rows`
-    each. The others give a sum of 0, and neither read queries nor write `sums`.
+    sums [parts, query heads, VALUE_DIM]; norms [parts, query heads, 2], which are the peak score
+    and the sum of the weights. A token's only part is its result, and goes to `out` instead.
     """
     GROUP_TILES: tl.constexpr = (GROUP + GROUP_TILE - 1) // GROUP_TILE
     # Programs that read the same rows are neighbours, so they meet in the second-level cache.
-    program, split = tl.program_id(0), tl.program_id(1)
-    tile, head = program // (HEADS * GROUP_TILES), program // GROUP_TILES % HEADS
-    first_token = tl.load(tiles + 3 * tile)
-    tile_tokens = tl.load(tiles + 3 * tile + 1)
-    table += tl.load(tiles + 3 * tile + 2).to(tl.int64) * columns
+    program = tl.program_id(0)
+    item, head = items + 5 * (program // (HEADS * GROUP_TILES)), program // GROUP_TILES % HEADS
+    splits = tl.load(item + 4)
+    if splits == 0:
+        return
+    first_token, tile_tokens, split = tl.load(item), tl.load(item + 1), tl.load(item + 3)
+    table += tl.load(item + 2).to(tl.int64) * columns
     data += head * HEAD_STRIDE
 
     lane = tl.arange(0, QUERIES)
     member = program % GROUP_TILES * GROUP_TILE + lane % GROUP_TILE
     token = first_token + lane // GROUP_TILE
     asks = (lane // GROUP_TILE < tile_tokens) & (member < GROUP)
-    query = token.to(tl.int64) * (HEADS * GROUP) + head * GROUP + member
+    query_head = head * GROUP + member
+    query = token.to(tl.int64) * (HEADS * GROUP) + query_head
 
     oldest = tl.load(visible + 2 * first_token)
     newest = tl.load(visible + 2 * (first_token + tile_tokens) - 1)
@@ -83,10 +101,8 @@ def attend(
         begin, end = oldest, newest
         lows = tl.load(visible + 2 * token, mask=asks, other=0)[None, :]
         highs = tl.load(visible + 2 * token + 1, mask=asks, other=0)[None, :]
-    used = tl.minimum(tl.maximum((end - begin) // least_rows, 1), tl.num_programs(1))
-    share = tl.cdiv(end - begin, used * ROWS) * ROWS
-    begin += split * share
-    end = tl.minimum(end, begin + share)
+    if splits > 1:
+        begin, end = share(begin, end, split, splits, ROWS)
 
     works = asks[:, None] & (begin < end)
     front = tl.arange(0, FRONT)[None, :]
@@ -99,6 +115,10 @@ def attend(
 
     peak = tl.full((QUERIES,), LOWEST, tl.float32)
     total = tl.full((QUERIES,), 0.0, tl.float32)
+    if SINKS:
+        sink = tl.load(sinks + query_head, mask=asks & (split == 0), other=float("-inf"))
+        peak = tl.maximum(peak, sink)
+        total = tl.exp(sink - peak)
     mixed = tl.full((VALUES, QUERIES), 0.0, tl.float32)
     for first in range(begin, end, ROWS):
         rows = first + tl.arange(0, ROWS)
@@ -112,6 +132,8 @@ def attend(
         offsets = row_offsets(table, rows, live, block_stride, BLOCK_ROWS, ROW_STRIDE)
         found, live = data + offsets[:, None], live[:, None]
         keys = operand(tl.load(found + front, mask=live & (front < KEY_DIM), other=0), FP8, DOT)
+        if LATENT and data.dtype.element_ty.primitive_bitwidth == 8:
+            keys = anchored(keys)
         scores = tl.full((ROWS, QUERIES), 0.0, tl.float32)
         scores = product(keys, tl.trans(query_front), scores, QUERY_TERMS)
         if FRONT + BACK < KEY_DIM:
@@ -135,46 +157,53 @@ def attend(
             values = operand(stored, FP8, DOT)
         mixed = product(tl.trans(values), weights, mixed * fade[None, :], WEIGHT_TERMS)
 
-    query += (first_part + split).to(tl.int64) * tokens * (HEADS * GROUP)
-    tl.store(norms + 2 * query, peak, mask=asks)
-    tl.store(norms + 2 * query + 1, total, mask=asks)
-    target = sums + query[:, None] * VALUE_DIM + value
-    tl.store(target, tl.trans(mixed), mask=works & (value < VALUE_DIM))
+    kept = asks[:, None] & (value < VALUE_DIM)
+    if splits * readings == 1:
+        result = tl.trans(mixed * _inverse(total)).to(out.dtype.element_ty)
+        tl.store(out + query[:, None] * VALUE_DIM + value, result, mask=kept)
+    else:
+        part = tl.load(first_parts + token * readings + reading, mask=asks, other=0) + split
+        place = part.to(tl.int64) * (HEADS * GROUP) + query_head
+        tl.store(norms + 2 * place, peak, mask=asks)
+        tl.store(norms + 2 * place + 1, total, mask=asks)
+        tl.store(sums + place[:, None] * VALUE_DIM + value, tl.trans(mixed), mask=kept)
 
 
-@kernel(writes="out", varying="parts count")
+@kernel(writes="out", varying="readings count")
 def merge(
     out: tl.tensor,
     sums: tl.tensor,
     norms: tl.tensor,
-    sinks: tl.tensor,
-    parts: tl.tensor,
+    first_parts: tl.tensor,
+    readings: tl.tensor,
     count: tl.tensor,
     QUERY_HEADS: tl.constexpr,
     VALUE_DIM: tl.constexpr,
-    SINKS: tl.constexpr,
     QUERIES: tl.constexpr,
+    PARTS: tl.constexpr,
     VALUES: tl.constexpr,
 ) -> None:
-    query = (tl.program_id(0).to(tl.int64) * QUERIES + tl.arange(0, QUERIES))[:, None]
-    value = tl.arange(0, VALUES)[None, :]
-    asks = query < count
-    live = asks & (value < VALUE_DIM)
-    peak = tl.full((QUERIES, 1), LOWEST, tl.float32)
-    total = tl.full((QUERIES, 1), 0.0, tl.float32)
-    if SINKS:
-        sink = tl.load(sinks + query % QUERY_HEADS)
-        peak = tl.maximum(peak, sink)
-        total = tl.exp(sink - peak)
-    mixed = tl.full((QUERIES, VALUES), 0.0, tl.float32)
-    place = query
-    for _ in range(parts):
-        part_peak = tl.load(norms + 2 * place, mask=asks, other=0.0)
-        new_peak = tl.maximum(peak, part_peak)
-        fade, weight = tl.exp(peak - new_peak), tl.exp(part_peak - new_peak)
-        part_total = tl.load(norms + 2 * place + 1, mask=asks, other=0.0)
-        part = tl.load(sums + place * VALUE_DIM + value, mask=live & (part_total != 0), other=0.0)
-        total, mixed = total * fade + weight * part_total, mixed * fade + weight * part
-        peak, place = new_peak, place + count
-    mixed = tl.math.div_rn(mixed, tl.where(total == 0, 1.0, total))
-    tl.store(out + query * VALUE_DIM + value, mixed, mask=live)
+    """Takes PARTS parts at once, for VALUES numbers of each of QUERIES results."""
+    query = (tl.program_id(0).to(tl.int64) * QUERIES + tl.arange(0, QUERIES))[:, None, None]
+    value = tl.program_id(1) * VALUES + tl.arange(0, VALUES)[None, None, :]
+    bounds = first_parts + query // QUERY_HEADS * readings
+    first = tl.load(bounds, mask=query < count, other=0)
+    parts = tl.load(bounds + readings, mask=query < count, other=0) - first
+    parts = tl.where(parts > 1, parts, 0)
+    peak = tl.full((QUERIES, 1, 1), LOWEST, tl.float32)
+    total = tl.full((QUERIES, 1, 1), 0.0, tl.float32)
+    mixed = tl.full((QUERIES, 1, VALUES), 0.0, tl.float32)
+    for skipped in range(0, tl.max(parts), PARTS):
+        part = skipped + tl.arange(0, PARTS)[None, :, None]
+        place, live = (first + part).to(tl.int64) * QUERY_HEADS + query % QUERY_HEADS, part < parts
+        peaks = tl.load(norms + 2 * place, mask=live, other=LOWEST)
+        totals = tl.load(norms + 2 * place + 1, mask=live, other=0.0)
+        found = tl.load(
+            sums + place * VALUE_DIM + value, mask=live & (value < VALUE_DIM), other=0.0
+        )
+        new_peak = tl.maximum(peak, tl.max(peaks, axis=1, keep_dims=True))
+        fade, weights = tl.exp(peak - new_peak), tl.exp(peaks - new_peak)
+        peak, total = new_peak, total * fade + tl.sum(weights * totals, axis=1, keep_dims=True)
+        mixed = mixed * fade + tl.sum(weights * found, axis=1, keep_dims=True)
+    mixed = (mixed * _inverse(total)).to(out.dtype.element_ty)
+    tl.store(out + query * VALUE_DIM + value, mixed, mask=(parts > 0) & (value < VALUE_DIM))

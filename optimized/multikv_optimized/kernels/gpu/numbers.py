@@ -6,9 +6,10 @@ the mantissa, or 0 for any other dtype.
 
 import triton.language as tl
 
-from multikv_optimized.kernels.gpu.runtime import inline
+from multikv_optimized.kernels.gpu.runtime import INTERPRETED, inline
 
 LOWEST = tl.constexpr(-3.4028234663852886e38)
+_COMPILED = tl.constexpr(not INTERPRETED)
 
 
 @inline
@@ -55,6 +56,20 @@ def operand(stored: tl.tensor, FP8: tl.constexpr, DOT: tl.constexpr) -> tl.tenso
 
 
 @inline
+def anchored(numbers: tl.tensor) -> tl.tensor:
+    """The same 16-bit numbers, through an instruction that the compiler may not move or repeat.
+
+    Bytes that feed two products are otherwise widened twice, in each product's layout, and Triton
+    does not pipeline a load that is wanted in two layouts.
+    """
+    if _COMPILED:
+        numbers = tl.inline_asm_elementwise(
+            "mov.b32 $0, $1;", "=r,r", [numbers], numbers.dtype, is_pure=False, pack=2
+        )
+    return numbers
+
+
+@inline
 def product(left: tl.tensor, right: tl.tensor, total: tl.tensor, TERMS: tl.constexpr) -> tl.tensor:
     """total + left @ right, in float32.
 
@@ -70,6 +85,17 @@ def product(left: tl.tensor, right: tl.tensor, total: tl.tensor, TERMS: tl.const
             if number + 1 < TERMS:
                 right = right.to(tl.float32) - term.to(tl.float32)
     return total
+
+
+@inline
+def share(
+    begin: tl.tensor, end: tl.tensor, split: tl.tensor, splits: tl.tensor, ROWS: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """One split's rows. The splits' numbers of tiles differ by one at most."""
+    tiles = (end - begin + (ROWS - 1)) // ROWS
+    each, over = tiles // splits, tiles % splits
+    begin += (split * each + tl.minimum(split, over)) * ROWS
+    return begin, tl.minimum(end, begin + tl.where(split < over, each + 1, each) * ROWS)
 
 
 @inline

@@ -1,4 +1,7 @@
-"""The launches of attention and selection."""
+"""The launches of attention and selection.
+
+Requests' lengths reach a grid or an argument here only through a table's width and `_most_rows`.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -10,10 +13,21 @@ from multikv_contract import Selection
 from multikv_optimized.kernels import batch as recipes
 from multikv_optimized.kernels.batch import Batch, power_of_two
 from multikv_optimized.kernels.geometry import Rows
-from multikv_optimized.kernels.gpu import attend, select, tiles
+from multikv_optimized.kernels.gpu import attend, select, splits, tiles
 from multikv_optimized.kernels.gpu.arguments import page_heads, pages
+from multikv_optimized.kernels.gpu.splits import Division
 from multikv_optimized.kernels.gpu.staging import Staging
 from multikv_optimized.sizes import ceil_div
+
+
+def through_table(staged: Staging, cache: Rows) -> dict[str, Any]:
+    """The arguments with which a kernel finds rows through a table."""
+    table = staged[recipes.table_of(cache)]
+    return pages(cache) | {
+        "table": table,
+        "columns": table.shape[1],
+        "BLOCK_ROWS": cache.block_rows,
+    }
 
 
 def run_selection(
@@ -23,34 +37,61 @@ def run_selection(
     room = _most_rows(batch, cache)
     ranks = out.rows.new_empty((tokens, room))
     visible = staged[recipes.visible_rows, cache.retention]
-    tile = tiles.scoring(cache, heads, dim, batch.longest_chunk == 1)
-    token_tiles = staged[recipes.token_tiles, tile["TOKENS"]]
+    tile = tiles.scoring(cache, queries.dtype, heads, dim, batch.longest_chunk == 1)
+    items = staged[splits.items, _divided(batch, cache, None, tile["TOKENS"], tile["num_warps"])]
     select.score(
-        len(token_tiles),
-        tiles.splits(len(token_tiles) * tile["num_warps"], room),
+        len(items),
         **through_table(staged, cache) | tile,
         ranks=ranks,
         queries=queries,
         weights=weights,
-        tiles=token_tiles,
+        items=items,
         visible=visible,
         room=room,
         ROW_STRIDE=cache.row_stride // cache.dtype.itemsize,
         HEADS=heads,
         DIM=dim,
     )
-    tile = tiles.ranking(room)
-    select.keep_best(
-        ceil_div(tokens, tile["TOKENS"]),
-        **tile,
-        rows=out.rows,
-        counts=out.counts,
-        ranks=ranks,
-        visible=visible,
-        tokens=tokens,
-        room=room,
-        K=out.rows.shape[1],
-    )
+    keep = _keep_in_rounds if out.rows.shape[1] <= tiles.MOST_KEPT else _keep_by_sorting
+    keep(ranks, visible, out)
+
+
+def _keep_in_rounds(ranks: Tensor, visible: Tensor, out: Selection) -> None:
+    """Each round keeps the best of each segment. The last has one segment, and fills `out`."""
+    tokens, k = out.rows.shape
+    tile = tiles.ranking(k)
+    candidates, rounds = ranks, 0
+    while candidates is not out.rows:
+        segments = max(ceil_div(ranks.shape[1], tile["ROWS"]), 1)
+        best = ranks.new_empty((tokens, segments * k))
+        rows = out.rows if segments == 1 else torch.empty_like(best)
+        select.keep_best(
+            ceil_div(tokens, tile["TOKENS"]) * segments,
+            **tile,
+            rows=rows,
+            best=best,
+            counts=out.counts,
+            candidates=candidates,
+            ranks=ranks,
+            visible=visible,
+            tokens=tokens,
+            room=ranks.shape[1],
+            segments=segments,
+            rounds=rounds,
+            K=k,
+        )
+        ranks, candidates, rounds = best, rows, rounds + 1
+
+
+def _keep_by_sorting(ranks: Tensor, visible: Tensor, out: Selection) -> None:
+    """For more rows than a program's registers hold."""
+    low, count = visible[:, :1], visible.diff()
+    room, k = ranks.shape[1], out.rows.shape[1]
+    unseen = torch.arange(room, device=ranks.device) >= count
+    best = ranks.masked_fill(unseen, -(2**31)).argsort(descending=True, stable=True)[:, :k]
+    out.rows[:, :room] = (low + best.sort().values).masked_fill(unseen[:, :k], 0)
+    out.rows[:, room:] = 0
+    out.counts.copy_(count[:, 0].clamp(max=k))
 
 
 def run_attention(
@@ -65,38 +106,26 @@ def run_attention(
     if queries.dtype not in (torch.bfloat16, torch.float16):
         queries = queries.float()
     tokens, heads, value_dim = out.shape
-    launches = [_attention(staged, batch, queries, *reading, value_dim) for reading in readings]
-    parts = sum(splits for _, splits, _ in launches)
-    sums = out.new_empty((parts, tokens, heads, value_dim))
-    norms = out.new_empty((parts, tokens, heads, 2))
-    first_part = 0
-    for programs, splits, arguments in launches:
-        attend.attend(
-            programs,
-            splits,
-            **arguments,
-            sums=sums,
-            norms=norms,
-            first_part=first_part,
-            scale=scale,
-        )
-        first_part += splits
-    values = power_of_two(value_dim)
-    count = max(tiles.NUMBERS // values, 1)
-    attend.merge(
-        ceil_div(tokens * heads, count),
-        out=out,
-        sums=sums,
-        norms=norms,
-        sinks=sinks,
-        parts=parts,
-        count=tokens * heads,
-        QUERY_HEADS=heads,
-        VALUE_DIM=value_dim,
-        SINKS=sinks is not None,
-        QUERIES=count,
-        VALUES=values,
-    )
+    launches = [_attention(staged, batch, queries, *reading, out) for reading in readings]
+    divisions = [division for division, _, _ in launches]
+    most_parts = sum(tokens + one.spare * one.tile_tokens for one in divisions)
+    merges = most_parts > tokens
+    shared = {
+        "out": out,
+        "sums": out.new_empty((most_parts * merges, heads, value_dim), dtype=torch.float32),
+        "norms": out.new_empty((most_parts * merges, heads, 2), dtype=torch.float32),
+        "first_parts": staged[(splits.first_parts, *divisions)],
+        "readings": len(readings),
+        "VALUE_DIM": value_dim,
+    }
+    for number, (_, programs, arguments) in enumerate(launches):
+        its_sinks = None if number else sinks
+        arguments.update(reading=number, scale=scale, sinks=its_sinks, SINKS=its_sinks is not None)
+        attend.attend(programs, **shared | arguments)
+    if merges:
+        tile = tiles.merging(ceil_div(most_parts, tokens), value_dim)
+        grid = ceil_div(tokens * heads, tile["QUERIES"]), ceil_div(value_dim, tile["VALUES"])
+        attend.merge(*grid, **shared | tile, count=tokens * heads, QUERY_HEADS=heads)
 
 
 def _attention(
@@ -105,46 +134,42 @@ def _attention(
     queries: Tensor,
     cache: Rows,
     chosen: Selection | None,
-    value_dim: int,
-) -> tuple[int, int, dict[str, Any]]:
-    """One reading's programs, splits and arguments."""
-    group = queries.shape[1] // cache.heads
-    one_token = chosen is not None or batch.longest_chunk == 1
-    tile = tiles.attention(cache, queries.dtype, group, value_dim, one_token, chosen is not None)
+    out: Tensor,
+) -> tuple[Division, int, dict[str, Any]]:
+    """One reading's division, its programs, and its own arguments."""
+    group, selects = queries.shape[1] // cache.heads, chosen is not None
+    one_token = selects or batch.longest_chunk == 1
+    tile = tiles.attention(cache, queries.dtype, out.dtype, group, out.shape[2], one_token, selects)
     tile_tokens = 1 if one_token else tile["QUERIES"] // tile["GROUP_TILE"]
-    token_tiles = staged[recipes.token_tiles, tile_tokens]
-    programs = len(token_tiles) * cache.heads * ceil_div(group, tile["GROUP_TILE"])
-    most_rows = _most_rows(batch, cache) if chosen is None else chosen.rows.shape[1]
-    asking = tile_tokens * min(group, tile["GROUP_TILE"])
-    least_rows = tiles.least_rows(cache, asking, queries.itemsize, value_dim)
+    per_item = cache.heads * ceil_div(group, tile["GROUP_TILE"])
+    selected = None if chosen is None else chosen.rows.shape[1]
+    division = _divided(batch, cache, selected, tile_tokens, per_item * tile["num_warps"])
+    items = staged[splits.items, division]
     arguments = through_table(staged, cache) | page_heads(cache) | tile
     arguments.update(
         queries=queries,
-        tiles=token_tiles,
+        items=items,
         visible=staged[recipes.visible_rows, cache.retention],
         selected=chosen and chosen.rows,
         selected_counts=chosen and chosen.counts,
-        selected_width=most_rows,
-        least_rows=least_rows,
-        tokens=len(queries),
+        selected_width=selected or 0,
         GROUP=group,
         KEY_DIM=cache.key_dim,
-        VALUE_DIM=value_dim,
         LATENT=cache.value_dim is None,
-        SELECTS=chosen is not None,
+        SELECTS=selects,
     )
-    splits = tiles.splits(programs * tile["num_warps"], most_rows, least_rows)
-    return programs, splits, arguments
+    return division, len(items) * per_item, arguments
 
 
-def through_table(staged: Staging, cache: Rows) -> dict[str, Any]:
-    """The arguments with which a kernel finds rows through a table."""
-    table = staged[recipes.table_of(cache)]
-    return pages(cache) | {
-        "table": table,
-        "columns": table.shape[1],
-        "BLOCK_ROWS": cache.block_rows,
-    }
+def _divided(
+    batch: Batch, cache: Rows, selected: int | None, tile_tokens: int, warps_per_item: int
+) -> Division:
+    count = len(batch[recipes.token_tiles, tile_tokens])
+    rows = _most_rows(batch, cache) if selected is None else selected
+    sms = splits.multiprocessors(cache.data.device)
+    least = splits.least_rows(decodes=batch.longest_chunk == 1)
+    spare = splits.spare_items(sms, count, warps_per_item, rows // least)
+    return Division(cache.retention, tile_tokens, selected, least, spare)
 
 
 def _most_rows(batch: Batch, cache: Rows) -> int:

@@ -2,8 +2,8 @@
 
 import triton.language as tl
 
-from multikv_optimized.kernels.gpu.numbers import operand, product, row_offsets
-from multikv_optimized.kernels.gpu.runtime import inline, kernel
+from multikv_optimized.kernels.gpu.numbers import operand, product, row_offsets, share
+from multikv_optimized.kernels.gpu.runtime import kernel
 
 
 @kernel(writes="ranks", varying="columns room")
@@ -13,7 +13,7 @@ def score(
     weights: tl.tensor,
     data: tl.tensor,
     table: tl.tensor,
-    tiles: tl.tensor,
+    items: tl.tensor,
     visible: tl.tensor,
     columns: tl.tensor,
     room: tl.tensor,
@@ -24,16 +24,19 @@ def score(
     DIM: tl.constexpr,
     FP8: tl.constexpr,
     DOT: tl.constexpr,
+    QUERY_TERMS: tl.constexpr,
     TOKENS: tl.constexpr,
     HEAD_TILE: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
     """Fills ranks [tokens, room], from each token's oldest row, with integers ordered as scores."""
-    tile = tl.program_id(0)
-    first_token = tl.load(tiles + 3 * tile)
-    tile_tokens = tl.load(tiles + 3 * tile + 1)
-    table += tl.load(tiles + 3 * tile + 2).to(tl.int64) * columns
+    item = items + 5 * tl.program_id(0)
+    splits = tl.load(item + 4)
+    if splits == 0:
+        return
+    first_token, tile_tokens = tl.load(item), tl.load(item + 1)
+    table += tl.load(item + 2).to(tl.int64) * columns
     lane, column = tl.arange(0, TOKENS * HEAD_TILE), tl.arange(0, COLUMNS)[None, :]
     asks = (lane // HEAD_TILE < tile_tokens) & (lane % HEAD_TILE < HEADS)
     query = (first_token + lane // HEAD_TILE).to(tl.int64) * HEADS + lane % HEAD_TILE
@@ -46,76 +49,79 @@ def score(
     lows = tl.load(visible + 2 * token, mask=place < tile_tokens, other=0)
     highs = tl.load(visible + 2 * token + 1, mask=place < tile_tokens, other=0)
     ranks += token.to(tl.int64) * room - lows
-    begin = tl.load(visible + 2 * first_token) + tl.program_id(1) * ROWS
+    begin = tl.load(visible + 2 * first_token)
     end = tl.load(visible + 2 * (first_token + tile_tokens) - 1)
-    for first in range(begin, end, tl.num_programs(1) * ROWS):
+    if splits > 1:
+        begin, end = share(begin, end, tl.load(item + 3), splits, ROWS)
+    for first in range(begin, end, ROWS):
         rows = first + tl.arange(0, ROWS)[:, None]
         found = data + row_offsets(table, rows, rows < end, block_stride, BLOCK_ROWS, ROW_STRIDE)
         stored = tl.load(found + column, mask=(rows < end) & (column < DIM), other=0)
         products = tl.full((ROWS, TOKENS * HEAD_TILE), 0.0, tl.float32)
-        products = tl.maximum(product(operand(stored, FP8, DOT), asked, products, 3), 0.0) * weight
+        products = product(operand(stored, FP8, DOT), asked, products, QUERY_TERMS)
+        products = tl.maximum(products, 0.0) * weight
         scores = tl.sum(tl.reshape(products, (ROWS, TOKENS, HEAD_TILE)), axis=2)
         bits = scores.to(tl.int32, bitcast=True)
         ordered = tl.where(bits < 0, -(bits & 0x7FFFFFFF), bits)
         tl.store(ranks + rows, ordered, mask=(rows >= lows) & (rows < highs))
 
 
-@inline
-def _ranks_from(
-    ranks: tl.tensor, first: tl.tensor, count: tl.tensor, ROWS: tl.constexpr
-) -> tl.tensor:
-    """A tile of ranks. Past a token's last row stands one that is below every score's."""
-    row = first + tl.arange(0, ROWS)[None, :]
-    return tl.load(ranks + row, mask=row < count, other=-(2**31))
-
-
-@kernel(writes="rows counts", varying="tokens room")
+@kernel(writes="rows best counts", varying="tokens room segments rounds")
 def keep_best(
     rows: tl.tensor,
+    best: tl.tensor,
     counts: tl.tensor,
+    candidates: tl.tensor,
     ranks: tl.tensor,
     visible: tl.tensor,
     tokens: tl.tensor,
     room: tl.tensor,
+    segments: tl.tensor,
+    rounds: tl.tensor,
     K: tl.constexpr,
     TOKENS: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
-    """Finds the K-th best rank, four bits at a time, and lists the rows that reach it."""
-    token = (tl.program_id(0) * TOKENS + tl.arange(0, TOKENS))[:, None]
+    """Reads a segment of ROWS ranks once, and keeps its K best in their order.
+
+    ranks [tokens, room] are every row's, or after `rounds` rounds those of the `candidates`.
+    rows and best [tokens, segments, K] are the next round's candidates and ranks. Only a token's
+    last segment can keep fewer than K, so they have no gaps. With one segment, rows is the result.
+    """
+    segment = tl.program_id(0) % segments
+    token = (tl.program_id(0) // segments * TOKENS + tl.arange(0, TOKENS))[:, None]
     asks = token < tokens
     low = tl.load(visible + 2 * token, mask=asks, other=0)
     count = tl.load(visible + 2 * token + 1, mask=asks, other=0) - low
-    ranks += token.to(tl.int64) * room
-    rows += token.to(tl.int64) * K
-    longest = tl.max(tl.max(count, axis=1), axis=0)
+    for _ in range(rounds):
+        count = count // ROWS * K + tl.minimum(count % ROWS, K)
+    count -= segment * ROWS
+    longest = tl.max(count)
+    if (longest <= 0) & (segments > 1):
+        return
 
-    digit = tl.arange(0, 16).to(tl.int64)[None, :]
+    place = tl.arange(0, ROWS)[None, :]
+    source, live = token.to(tl.int64) * room + segment * ROWS + place, place < count
+    tile = tl.load(ranks + source, mask=live, other=-(2**31))  # below every score's
     cut = tl.full((TOKENS, 1), -(2**31), tl.int32)
-    above = tl.full((TOKENS, 1), 0, tl.int32)
-    for turn in range(tl.where(longest > K, 8, 0)):
-        candidates = (cut + (digit << (28 - 4 * turn))).to(tl.int32)
-        reached = tl.full((TOKENS, 16, ROWS), 0, tl.int32)
-        for first in range(0, longest, ROWS):
-            tile = _ranks_from(ranks, first, count, ROWS)
-            reached += (tile[:, None, :] >= candidates[:, :, None]).to(tl.int32)
-        tally = tl.sum(reached, axis=2)
-        cut = tl.max(tl.where(tally >= K, candidates, cut), axis=1, keep_dims=True)
-        above = tl.max(tl.where(tally >= K, above, tally), axis=1, keep_dims=True)
+    trial, step = tl.full((TOKENS, 1), 0, tl.int32), tl.full((1, 1), 2**30, tl.int32)
+    for _ in range(tl.where(longest > K, 32, 0)):  # bisects for the K-th best
+        reached = tl.sum((tile >= trial).to(tl.int32), axis=1, keep_dims=True)
+        cut = tl.where(reached >= K, trial, cut)
+        trial, step = cut + step, step // 2
 
-    kept = tl.minimum(count, K)
-    tl.store(counts + token, kept, mask=asks)
-    ties_left, listed = kept - above, tl.full((TOKENS, 1), 0, tl.int32)
-    for first in range(0, longest, ROWS):
-        tile = _ranks_from(ranks, first, count, ROWS)
-        row = first + tl.arange(0, ROWS)[None, :]
-        tied = ((tile == cut) & (row < count)).to(tl.int32)
-        chosen = ((tile > cut) | ((tied != 0) & (tl.cumsum(tied, axis=1) <= ties_left))).to(
-            tl.int32
-        )
-        tl.store(rows + listed + tl.cumsum(chosen, axis=1) - 1, low + row, mask=chosen != 0)
-        ties_left -= tl.sum(tied, axis=1, keep_dims=True)
-        listed += tl.sum(chosen, axis=1, keep_dims=True)
-    for first in range(0, K, ROWS):
-        place = first + tl.arange(0, ROWS)[None, :] + tl.full((TOKENS, 1), 0, tl.int32)
-        tl.store(rows + place, 0, mask=asks & (place >= kept) & (place < K))
+    above, tied = tile > cut, (tile == cut) & live
+    ties_kept = K - tl.sum(above.to(tl.int32), axis=1, keep_dims=True)
+    chosen = above | (tied & (tl.cumsum(tied.to(tl.int32), axis=1) <= ties_kept))
+    start = (token.to(tl.int64) * segments + segment) * K
+    target = start + (tl.cumsum(chosen.to(tl.int32), axis=1) - 1)
+    if rounds == 0:
+        row = low + segment * ROWS + place
+    else:
+        row = tl.load(candidates + source, mask=chosen, other=0)
+    tl.store(rows + target, row, mask=chosen)
+    if segments > 1:
+        tl.store(best + target, tile, mask=chosen)
+    else:
+        tl.store(counts + token, tl.minimum(count, K), mask=asks)
+        tl.store(rows + start + place, 0, mask=asks & (place >= count) & (place < K))

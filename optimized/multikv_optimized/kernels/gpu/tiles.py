@@ -14,11 +14,8 @@ from multikv_optimized.kernels.geometry import Rows
 
 NUMBERS = 2048
 """What one program of a kernel that only moves numbers takes."""
-WARPS = 132 * 8
-"""What fills an H100, given the registers that attention takes."""
-_LEAST_ROWS = 256
-_ROWS_OVER_EXTRA = 11
-"""A split of attention reads at least this many bytes of rows for each other byte that it moves."""
+MOST_KEPT = 4096
+"""The largest k of a selection for which a program's registers hold twice as many ranks."""
 SEGMENTS_FROM = 32
 """The length of a step's longest chunk from which the delta rule is chunked."""
 SEGMENT = 16
@@ -60,16 +57,27 @@ def _dot_dtype(pages: torch.dtype, queries: torch.dtype) -> Any:
     return tl.bfloat16 if pages == torch.bfloat16 or pages.itemsize == 1 else tl.float32
 
 
+def _is_native(dot: Any, queries: torch.dtype) -> bool:
+    """Whether the tensor cores take the queries as they are."""
+    return (dot, queries) in ((tl.bfloat16, torch.bfloat16), (tl.float16, torch.float16))
+
+
 def _stages(dot: Any, lookups: int) -> int:
     """Triton shares its stages among loads that depend on each other: these keep two in flight."""
     return 1 + (lookups + 1) * (1 if dot == tl.float32 else 2)
 
 
 def attention(
-    cache: Rows, queries: torch.dtype, group: int, value_dim: int, one_token: bool, selects: bool
+    cache: Rows,
+    queries: torch.dtype,
+    results: torch.dtype,
+    group: int,
+    value_dim: int,
+    one_token: bool,
+    selects: bool,
 ) -> dict[str, Any]:
     dot = _dot_dtype(cache.dtype, queries)
-    native = (dot, queries) in ((tl.bfloat16, torch.bfloat16), (tl.float16, torch.float16))
+    native = _is_native(dot, queries)
     values = _side(value_dim)
     front = max(_side(cache.key_dim + 1) // 2, 16 if cache.value_dim else values)
     if cache.value_dim is None:
@@ -87,7 +95,7 @@ def attention(
     return {
         "DOT": dot,
         "QUERY_TERMS": 1 if native else 3,
-        "WEIGHT_TERMS": 2 if native else 3,
+        "WEIGHT_TERMS": results.itemsize // 2 if native else 3,
         "QUERIES": count,
         "GROUP_TILE": group_tile,
         "ROWS": rows,
@@ -99,24 +107,24 @@ def attention(
     }
 
 
-def least_rows(cache: Rows, queries: int, query_itemsize: int, value_dim: int) -> int:
-    """The rows that pay for a split: it reads the queries, and its part is written and read."""
-    extra = queries * (cache.key_dim * query_itemsize + 2 * 4 * (value_dim + 2))
-    return max(_LEAST_ROWS, _ROWS_OVER_EXTRA * extra // (cache.head_width * cache.dtype.itemsize))
+def merging(parts: int, value_dim: int) -> dict[str, int]:
+    """`parts` is a token's, on average. The more there are, the more programs share a result."""
+    together = 4 if parts <= 8 else 32
+    values = min(power_of_two(value_dim), 128)
+    queries = 2 * NUMBERS // (together * values)
+    return {"QUERIES": queries, "PARTS": together, "VALUES": values, "num_warps": 8}
 
 
-def splits(warps: int, rows: int, least: int = _LEAST_ROWS) -> int:
-    """Enough to fill a GPU, as long as each has the least rows."""
-    return _clamp(rows // least, 1, max(WARPS // warps, 1))
-
-
-def scoring(cache: Rows, heads: int, dim: int, one_token: bool) -> dict[str, Any]:
+def scoring(
+    cache: Rows, queries: torch.dtype, heads: int, dim: int, one_token: bool
+) -> dict[str, Any]:
     head_tile, columns = power_of_two(heads), _side(dim)
-    dot = _dot_dtype(cache.dtype, torch.float32)
-    queries = _clamp((2048 if dot == tl.float32 else 8192) // columns, 16, 128)
+    dot = _dot_dtype(cache.dtype, queries)
+    count = _clamp((2048 if dot == tl.float32 else 8192) // columns, 16, 128)
     return {
         "DOT": dot,
-        "TOKENS": max((16 if one_token else queries) // head_tile, 1),
+        "QUERY_TERMS": 1 if _is_native(dot, queries) else 3,
+        "TOKENS": max((16 if one_token else count) // head_tile, 1),
         "HEAD_TILE": head_tile,
         "ROWS": 32 if dot == tl.float32 else 64,
         "COLUMNS": columns,
@@ -125,9 +133,10 @@ def scoring(cache: Rows, heads: int, dim: int, one_token: bool) -> dict[str, Any
     }
 
 
-def ranking(room: int) -> dict[str, int]:
-    rows = 32 if room <= 128 else 512
-    return {"TOKENS": 512 // rows, "ROWS": rows, "num_warps": 16}
+def ranking(k: int) -> dict[str, int]:
+    """A round keeps an eighth of its ranks or less, where registers allow."""
+    rows = _clamp(8 * power_of_two(k), 128, 2 * MOST_KEPT)
+    return {"TOKENS": max(2 * NUMBERS // rows, 1), "ROWS": rows, "num_warps": 16}
 
 
 def delta_steps(heads: int, key_dim: int, value_dim: int) -> dict[str, int]:
