@@ -9,6 +9,7 @@ from typing import Literal
 from multikv_models.families.config import Config
 from multikv_models.families.declared import Declared, Layer, Row
 from multikv_models.families.latents import indexer_row
+from multikv_models.families.strides import align_strides
 
 _Kind = Literal["window", "sparse", "heavy"]
 _KINDS: dict[str, _Kind] = {
@@ -69,6 +70,8 @@ def declare(config: Config, declared: Declared) -> None:
             window(layer, raw_role, Row(4 * row.dim, "float32"), 2 * sparse, 4, _SPARSE_RAW)
             if serving.engine == "vllm.cpp":
                 indexer(layer)
+    for role in ("attn", "attn.indexer.k_cache"):
+        align_strides(declared, role, _BLOCK_TOKENS)
 
 
 def attention_row(config: Config, declared: Declared) -> tuple[Row, int]:

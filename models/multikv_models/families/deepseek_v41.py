@@ -8,6 +8,7 @@ from multikv_models.families.config import Config
 from multikv_models.families.declared import Declared, Layer
 from multikv_models.families.deepseek_v4 import attention_row
 from multikv_models.families.latents import indexer_row
+from multikv_models.families.strides import align_strides
 
 _BLOCK_TOKENS, _WINDOW_BLOCK_TOKENS, _LEAST_RING = 64, 32, 8
 _ROWS, _INDEXER = "attn", "attn.indexer.k_cache"
@@ -60,3 +61,5 @@ def declare(config: Config, declared: Declared) -> None:
         if layer is source and ratio > 1:
             raw = "attn.compressor.state_cache"
             declared.kv(layer, raw, 1, row.dim, block_tokens=ring, dtype="float32", keep="ring")
+    for role in (_ROWS, _INDEXER):
+        align_strides(declared, role, _BLOCK_TOKENS)

@@ -17,6 +17,7 @@ from multikv_models.families.states import (
     kimi_delta,
     recurrent_layers,
 )
+from multikv_models.families.strides import align_strides
 
 _ATTENTION, _STATES, _INDEXERS = range(3)
 
@@ -61,6 +62,21 @@ def _vllm(config: Config, declared: Declared, layers: list[tuple[Layer, bool]]) 
         declared.latent(layer, "self_attn.attn", latent, block_tokens=block)
     declared.layout = "block"
     fit_states(declared, block, "glm_delta")
+    align_strides(declared, INDEXER, pool * _SM120_PAGE_ROWS)
+    _align_latents(declared, packed=latent.packed_bytes is not None)
+
+
+def _align_latents(declared: Declared, *, packed: bool) -> None:
+    """FlashInfer's kernels for Blackwell read pages, as FlashMLA's does of packed rows."""
+    serving, role = declared.serving, "self_attn.attn"
+    if serving.gpu.generation == 12:
+        align_strides(declared, role, 64, split=False)
+    elif serving.gpu.generation == 10 and serving.fp8 and not packed:
+        align_strides(declared, role, 32, split=False)
+    elif serving.gpu.generation != 10 and packed:
+        align_strides(declared, role, 64)
+    else:
+        align_strides(declared, role, 1, split=False)
 
 
 def _vllm_cpp(config: Config, declared: Declared, layers: list[tuple[Layer, bool]]) -> None:
