@@ -9,7 +9,7 @@ import re
 from itertools import accumulate
 from pathlib import Path
 
-from multikv_conformance.backends.sglang.settings import Launch, launch_of
+from multikv_conformance.backends.sglang.settings import STATES, Launch, launch_of
 from multikv_conformance.verdict.finding import Finding
 from multikv_contract import Abort, Case, Submit, Workload
 from multikv_reference.plan import plan
@@ -88,6 +88,7 @@ def _may_fill_a_pool(launch: Launch, workload: Workload, sessions: list[Submit])
     lengths = [*(_ends(each)[-1] for each in sessions), *sorted(others)[-1:]]
     room = flags["max_total_tokens"] * flags.get("swa_full_tokens_ratio", 1)
     is_short = sum(round_up(length + ahead, page) for length in lengths) > room
-    is_short |= 5 * len(lengths) > flags.get("max_mamba_cache_size", 5 * len(lengths))
-    is_short |= len(sessions) >= flags["max_running_requests"]
+    rows = flags["max_running_requests"]
+    rows = min(rows, flags.get("max_mamba_cache_size", STATES * rows) // STATES)
+    is_short |= len(sessions) >= rows
     return len(lengths) > 1 and is_short

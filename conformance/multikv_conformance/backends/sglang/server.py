@@ -1,6 +1,7 @@
 """SGLang's own `Scheduler`, started as its process starts it, with no socket and no device."""
 
 import atexit
+import math
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from types import SimpleNamespace
@@ -116,6 +117,7 @@ class Server(Scheduler):  # type: ignore[misc]
             return
         self.gracefully_exit = self.rests = False
         self._copies.now += 1
+        self.session_controller._last_reap_time = -math.inf  # it ends a deferred close by the clock
         with ExitStack() as stack:
             for each in self._patches:
                 stack.enter_context(each)

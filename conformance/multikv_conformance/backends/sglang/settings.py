@@ -72,6 +72,7 @@ _ENVIRONMENT: dict[str, Setting] = {
     "SGLANG_RETRACT_DECODE_STEPS": 2,
     "SGLANG_MAMBA_CONV_DTYPE": "float32",
 }
+STATES = 5  # the most that SGLang reserves for a request
 _RESERVED = 16  # tokens of a context that SGLang refuses to a prompt, or that sessions add
 
 
@@ -182,5 +183,5 @@ def _pool_sizes(
         share = 1 if "window_pool" in settings else (requests * window + spare * page) / tokens
         sizes["swa_full_tokens_ratio"] = min(1.0, share + 0.5 / tokens)
     if shape.state_chunk:
-        sizes["max_mamba_cache_size"] = 5 * (requests + ceil_div(spare, 3)) + spare % 3
+        sizes["max_mamba_cache_size"] = STATES * (requests + ceil_div(spare, 3)) + spare % 3
     return sizes
