@@ -85,7 +85,7 @@ class Reuse(fields.Record):
     lru: it evicts the least recently released first. Otherwise only what it keeps before the pool
         is used up counts.
     promised: a lost hit is a failure, and not a warning.
-    margin: how many tokens a hit may fall short of the longest that a request can have.
+    margin: how many tokens a hit may fall short of what was computed, and of the longest allowed.
     media: false if it keeps a request with media apart, even in the tokens before them.
     """
 

@@ -275,6 +275,13 @@ def hit_lost_beyond_the_margin(wrong):
 
 
 @pair("reuse", "expected at least 4, got 0")
+def hit_lost_once_the_margin_is_computed(wrong):
+    first = request("a", 6), step("a", 0, 5 if wrong else 4, [1, 2])
+    policy = {"unit": 4, "promised": True, "margin": 1}
+    return [header(reuse=policy), *first, request("b", 6), step("b", 0, 6, [3, 4])]
+
+
+@pair("reuse", "expected at least 4, got 0")
 def hit_lost_before_media(wrong):
     second = request("b", 6, media=[{"id": "x", "offset": 4, "length": 1}])
     policy = {"unit": 4, "promised": True, "media": wrong}

@@ -61,7 +61,8 @@ class Reuse:
         """Its last chunk is in the cache once its step has ended."""
         unit, ahead = self._policy.unit, self._policy.ahead
         points = self._points.get(live.name)
-        for length in range(live.start // unit * unit + unit, live.length + 1, unit):
+        start, end = (max(0, at - self._policy.margin) for at in (live.start, live.length))
+        for length in range(start // unit * unit + unit, end + 1, unit):
             if length + ahead >= len(live.tags):
                 break
             tag, why = live.tags[length + ahead], ""
