@@ -192,7 +192,8 @@ def _assumptions(declared: Declared, dtype_reason: str, checkpoint_blocks: int) 
         release, gpu = serving.release, serving.gpu.name
         older = "" if release.minor == MODELLED else f", with the defaults of {release.name}"
         article = "an" if gpu[0] in "AHLR" else "a"
-        yield f"caches as vLLM 0.{MODELLED}.0 declares them on {article} {gpu}{older}"
+        verb = "declares them" if declared.listed else "would lay them out"
+        yield f"caches as vLLM 0.{MODELLED}.0 {verb} on {article} {gpu}{older}"
     elif declared.groups:
         yield "caches and groups as vllm.cpp publishes them"
     else:

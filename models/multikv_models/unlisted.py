@@ -70,6 +70,7 @@ def _declare(shapes: Shapes, config: Config, declared: Declared) -> None:
             tensors = [_tensor(shapes, config, serving, state) for state in states]
             declared.state(layer, "mixer", tensors, block_tokens=serving.block())
     fit_states(declared, serving.block(), _kernel(shapes))
+    declared.listed = False
     declared.assumptions.append(
         f"{config.text('model_type')[:60]!r} is not a listed family: its caches are those that "
         f"transformers {transformers.__version__} fills when it runs the model without weights"

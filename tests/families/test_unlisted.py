@@ -38,6 +38,7 @@ def test_the_sizes_are_the_full_models_under_any_names():
     caches = [(c.heads, c.key_dim, c.value_dim, c.dtype) for c in declaration.topology.caches]
     assert caches == [(256, 128, 128, "float8_e4m3fn")] * 2
     assert declaration.max_len == 777
+    assert "declares" not in declaration.assumptions[0]
     assert "vLLM may declare others" in declaration.unmodelled[0]
     assert "draft layers" in declaration.unmodelled[1]
 

@@ -60,6 +60,7 @@ class Declared:
     groups: dict[int, list[str]] = field(default_factory=dict)
     drafter: list[PagedCache] = field(default_factory=list)
     layout: Layout = "layer"
+    listed: bool = True
     unmodelled: list[str] = field(default_factory=list)
     least_batch_tokens: int = 0
     formats: set[str] = field(default_factory=set)
