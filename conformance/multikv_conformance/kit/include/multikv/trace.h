@@ -42,9 +42,11 @@ struct Reuse {
   Int unit;
   bool promised = false;  // a lost hit is a failure, and not a warning
   bool lru = false;
-  List<std::string> keeps{"all"};  // any of all, prompt and junction
-  Int ahead{};
-  MULTIKV_FIELDS(unit, promised, lru, keeps, ahead)
+  List<std::string> keeps{"all"};  // any of all, prompt, end and junction
+  Int ahead{};                     // the tokens after a prefix that a request must share too
+  Int margin{};                    // by how many tokens a hit may fall short
+  bool media = true;               // false if a request with media shares nothing
+  MULTIKV_FIELDS(unit, promised, lru, keeps, ahead, margin, media)
 };
 
 // The first line.
