@@ -14,14 +14,14 @@ from multikv_conformance.runner.sequences import judge_sequences
 from multikv_conformance.verdict.finding import Notes
 from multikv_contract import Unsupported
 
-# The cheapest checkpoint that has each, and where to start among the seeds, to save time.
+# A cheap checkpoint that has each, and the first seed that finds it, where the search starts.
 FOUND_ON = {
-    "window-purged-by-dry-run": ("window-checkpoint", 0),
-    "fork-after-rollback": ("lfm2-checkpoint", 0),
-    "rollback-after-cells-moved": ("lfm2-checkpoint", 0),
-    "rollback-refused": ("lfm2-checkpoint", 0),
-    "queued-copy": ("lfm2-checkpoint", 0),
-    "copy-source-cleared": ("deepseek-checkpoint", 30),
+    "window-purged-by-dry-run": ("window-checkpoint", 18),
+    "fork-after-rollback": ("lfm2-checkpoint", 19),
+    "rollback-after-cells-moved": ("lfm2-checkpoint", 42),
+    "rollback-refused": ("lfm2-checkpoint", 78),
+    "queued-copy": ("lfm2-checkpoint", 1),
+    "copy-source-cleared": ("deepseek-checkpoint", 35),
 }
 
 
@@ -41,7 +41,6 @@ def test_a_kind_that_is_not_listed_fails_and_is_shrunk(llama, monkeypatch, kind)
             run = partial(judge_sequences, case, llama, Notes())
             if (result := Check(llama, checkpoint, "forward", "", run).result("exact")).finding:
                 break
-    print("SEED", kind, seed, result.seconds, len(result.reproducer.events))
     assert result.status == "failed"
     assert len(result.reproducer.events) <= min(12, len(case.events) - 1)
     with pytest.raises(Unsupported, match=f"known failure {kind}:"):
