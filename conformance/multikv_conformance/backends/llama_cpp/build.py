@@ -5,6 +5,8 @@ import os
 import re
 import shutil
 import subprocess
+import tempfile
+from contextlib import suppress
 from pathlib import Path
 
 from filelock import FileLock
@@ -99,16 +101,13 @@ def _cmake(source: Path, folder: Path, *arguments: str) -> str:
     """What CMake printed if it failed, and otherwise nothing."""
     # A commit of a repository around the source would get into the build, and make it stale.
     env = os.environ | {"GIT_CEILING_DIRECTORIES": str(source.parent), "LC_ALL": "C"}
-    done = subprocess.run(
-        ["cmake", *arguments],
-        cwd=folder,
-        env=env,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        errors="replace",
-        check=False,
-    )
-    return f"{done.stdout}\nCMake exited with {done.returncode}" if done.returncode else ""
+    with tempfile.TemporaryFile("w+", errors="replace") as log:
+        cmake = subprocess.Popen(["cmake", *arguments], cwd=folder, env=env, stdout=log, stderr=log)
+        while cmake.poll() is None:  # the suite would take one long wait for a hang
+            with suppress(subprocess.TimeoutExpired):
+                cmake.wait(1)
+        log.seek(0)
+        return f"{log.read()}\nCMake exited with {cmake.returncode}" if cmake.returncode else ""
 
 
 def _refusal(source: Path, folder: Path, what: str, output: str) -> BadInput:
