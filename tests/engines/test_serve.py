@@ -129,6 +129,15 @@ def test_a_scheduled_allocator_gets_its_passes(served):
     assert max(len(chunk["tokens"]) for chunk in chunks) == 3
 
 
+def test_an_allocator_is_told_the_topology(served):
+    told = []
+    candidate = served(ReferenceBackend(), lambda request, _: told.append(request))
+    Named(AWKWARD, scenario="short").trial(candidate).run("allocate")
+    Exploration(candidate, "exact", seed=0).workloads(1, AWKWARD)
+    names = [request["topology"]["name"] for request in told if request["op"] == "allocator"]
+    assert names == [AWKWARD.name] * 2
+
+
 def test_accessors_are_the_engines_own_only_if_it_says_so(served):
     class Index(ScanningIndex):
         def find(self, name):

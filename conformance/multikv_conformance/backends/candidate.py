@@ -136,9 +136,13 @@ class Completed:
             return cast(Index, _Counted(index, REFERENCE.index(topology, plan), absent))
         return index
 
-    def allocator(self, plan: Plan, options: Options) -> Allocator:
-        source = REFERENCE if self.schedules else self._source("allocate")
-        return source.allocator(plan, self._inside_limits(options))
+    def allocator(
+        self, plan: Plan, options: Options, topology: Topology | None = None
+    ) -> Allocator:
+        """Only an engine is told the topology: in Python, the method's signature is released."""
+        source: Any = REFERENCE if self.schedules else self._source("allocate")
+        told = [topology] if getattr(source, "allocator_takes_topology", False) else []
+        return cast(Allocator, source.allocator(plan, self._inside_limits(options), *told))
 
     def scheduler(
         self, topology: Topology, plan: Plan, options: Options, serving: Serving
@@ -146,7 +150,7 @@ class Completed:
         if self.schedules:
             options = self._inside_limits(options)
             return cast(trace.Scheduler, self.part.scheduler(topology, plan, options, serving))
-        allocator = self.allocator(plan, options)
+        allocator = self.allocator(plan, options, topology)
         if hasattr(allocator, "next_pass"):
             raise Inapplicable("the allocator stands behind a scheduler that multikv cannot reach")
         return ListScheduler(allocator, plan, options, serving)

@@ -84,7 +84,7 @@ def steps(trial: Planned, notes: Notes | None = None) -> Iterator[tuple[int, Ste
     """Judges the allocator on every event, and yields each step with its event's number."""
     case, plan, candidate, notes = trial.case, trial.plan, trial.candidate, notes or Notes()
     own = candidate.own_block_ids and not candidate.backend.schedules
-    allocator = candidate.backend.allocator(plan, case.options)
+    allocator = candidate.backend.allocator(plan, case.options, case.topology)
     audited = Audited(plan, case.options, allocator, partial(KeptAudit, notes=notes), own=own)
     judge: Follower | Lockstep
     if own and not _pins_own_answers(case, plan):

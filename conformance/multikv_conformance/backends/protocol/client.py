@@ -46,6 +46,7 @@ class EngineBackend:
     """
 
     device = "cpu"
+    allocator_takes_topology = True
 
     def __init__(self, command: str) -> None:
         self.connection = Connection(command)
