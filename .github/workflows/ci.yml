@@ -23,7 +23,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        session: [lint, conformance, compile, tests, vllm, faults]
+        session: [lint, conformance, compile, tests, cpp, vllm, sglang, llama_cpp, faults]
     steps: &nox
       - uses: actions/checkout@v5
         with:
@@ -33,6 +33,8 @@ jobs:
         with:
           python-version: "3.11"
           cache: pip
+      - run: sudo apt-get update && sudo apt-get install -y nlohmann-json3-dev
+        if: matrix.session == 'cpp'
       - run: ./nox -s ${{ matrix.session }}
       - uses: actions/upload-artifact@v4
         if: failure()
@@ -48,5 +50,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        session: [install, pretrained, long, vllm_long, vllm_bugs, fuzz, mutation]
+        session:
+          [install, light, oldest, pretrained, long, vllm_long, sglang_long, vllm_bugs, sglang_bugs,
+           llama_cpp_bugs, fuzz, mutation]
     steps: *nox
