@@ -189,7 +189,8 @@ def test_the_longest_that_fits(run, case):
     longest = case("--memory 16MiB --max-model-len auto")["options"]["max_len"]
     exits = [run(f"model --memory 16MiB --max-len {n}").exit_code for n in (longest, longest + 1)]
     assert exits == [0, 1]
-    assert run("model --memory 16MiB").exit_code == 1
+    assert case("--memory 16MiB")["options"]["max_len"] == longest
+    assert "without that flag vLLM would refuse to start" in run("model --memory 16MiB").output
     assert (
         "the longest that fits" in run("model", WINDOWS | {"max_position_embeddings": 2**30}).output
     )
@@ -211,8 +212,9 @@ def test_each_stage_has_its_plan(run, case, tmp_path):
 
 
 def test_advice_suits_the_stage_that_needs_most(run):
-    needed = int(run("model -pp 3 --memory 1MiB").output.split("(--memory ")[1].split(")")[0])
-    assert [run(f"model -pp 3 --memory {n}").exit_code for n in (needed, needed - 1)] == [0, 1]
+    line = "model -pp 3 --max-len 65536 --memory"
+    needed = int(run(f"{line} 1MiB").output.split("(--memory ")[1].split(")")[0])
+    assert [run(f"{line} {n}").exit_code for n in (needed, needed - 1)] == [0, 1]
 
 
 def test_what_is_not_modelled_stands_beside_the_capacity(run):

@@ -85,10 +85,13 @@ def from_config(source: Source, stated: Stated) -> Input:
             values |= _memory_in_blocks(sizing(), given)
         if "memory_bytes" not in values:
             assumed.append(f"memory {DEFAULT_MEMORY >> 30} GiB: give --memory or --log for yours")
-        fitted = given.get("max_len", None if "memory_bytes" in values else AUTO) == AUTO
+        fitted = given.get("max_len", AUTO) == AUTO
         if fitted and 0 < (longest := sizing().longest()) < values["max_len"]:
             values["max_len"] = longest
-            assumed.append(f"max-len {longest:,}: the longest that fits, as --max-model-len auto")
+            why = "" if "max_len" in given else "; without that flag vLLM would refuse to start"
+            assumed.append(
+                f"max-len {longest:,}: the longest that fits, as --max-model-len auto{why}"
+            )
     case = case_of(values)
     unmodelled = [*declaration.unmodelled, *_unmodelled(case, declared, speculation)]
     return Input(case, tuple(assumed), tuple(unmodelled), release)
