@@ -157,6 +157,8 @@ def launch_of(plan: Plan, options: Options, serving: Serving) -> Launch:
     environment |= {name: settings[name] for name in _VARIABLES if name in settings}
     if "enable_hierarchical_cache" not in flags:
         environment["SGLANG_OPT_MAMBA_HOST_ONLY_CHECKPOINT"] = None
+    if not full:  # that check takes the slots behind a window, which stay in the row, for held
+        environment["SGLANG_CHECK_KV_PAGE_INVARIANTS"] = None
     flags |= _pool_sizes(plan, shape, flags, environment, settings)
     settings = settings if full else {**settings, "session": "plain"}
     return Launch(shape, flags, environment, settings)
