@@ -128,6 +128,15 @@ def test_a_selection_in_a_window_counts_from_the_first_token(triton_backend, k):
     twins.call("select", twins.slot("latent"), torch.ones(2, 1, 4), torch.ones(2, 1), k)
 
 
+@pytest.mark.parametrize("sign", [1.0, -1.0])
+@pytest.mark.parametrize("k", [2, 3])
+def test_a_selection_tells_scores_apart_by_their_last_bit(triton_backend, sign, k):
+    twins = Twins(triton_backend, latent(dim=1))
+    twins.begin({"a": 6})
+    twins.fill("latent", 1 + 2**-23 * torch.tensor([[2.0], [0], [3], [1], [5], [4]]))
+    twins.call("select", twins.slot("latent"), torch.ones(6, 1, 1), torch.full((6, 1), sign), k)
+
+
 def test_a_selection_reads_each_score_once(interpreter):
     twins = decoding(interpreter, latent(dim=4, block_tokens=64), {"a": 1023})
     twins.call("select", twins.slot("latent"), torch.ones(1, 1, 4), torch.ones(1, 1), 4)
