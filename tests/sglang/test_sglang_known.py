@@ -17,6 +17,9 @@ CAUSES_GONE = {
     "state-off-page": {"settings": {}},
     "session-aborted": {"settings": {"session": "plain"}},
     "session-draft-row": {"settings": {"session": "plain"}},
+    "session-state-uncleared": {
+        "settings": {"page_size": 1, "session": "radix", "SGLANG_TEST_RETRACT_INTERVAL": 7}
+    },
     "sessions-fill-pool": {"settings": {"session": "plain"}},
     "session-dfs-weight": {"settings": {"schedule_policy": "lpm"}},
     "session-preempted": {"priorities": False, "max_requests": 2},

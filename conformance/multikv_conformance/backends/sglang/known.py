@@ -1,5 +1,5 @@
 """The ways in which SGLang is known to fail. Each has a saved case, a reproducer and a row in
-docs/sglang.md.
+docs/found.md.
 
 A kind is recognised by its symptom and by the input that causes it, both: the same symptom on
 other input is a new failure.
@@ -19,6 +19,7 @@ CASES = Path(__file__).parent / "reproducers"
 KINDS = {
     "state-off-page": "after a mixed chunk, a state is cached under a shorter prefix than its own",
     "session-draft-row": "after drafts, a streaming session keeps a row that was never computed",
+    "session-state-uncleared": "a session's turn that waited runs on a slot that was not cleared",
     "sessions-fill-pool": "streaming sessions that wait for their next turn fill a pool",
     "session-dfs-weight": "the policy dfs-weight crashes on a streaming session's next turn",
     "session-preempted": "a preempted streaming session keeps the row that its preemptor needs",
@@ -33,10 +34,21 @@ def known_failure(case: Case, finding: Finding) -> str | None:
     launch = launch_of(plan(case.topology, case.options), case.options, case.workload.serving)
     sessions = [request for request in case.workload.requests if launch.streams(request)]
     if finding.checker == "reads":
-        kind = _kind_of_read(launch, sessions, finding)
+        kind = _kind_of_start(launch, case.workload, finding) or _kind_of_read(
+            launch, sessions, finding
+        )
     else:
         kind = _kind_of_stop(launch, case.workload, sessions, finding) if sessions else None
     return kind and f"SGLang's known failure {kind}: {KINDS[kind]}"
+
+
+def _kind_of_start(launch: Launch, workload: Workload, finding: Finding) -> str | None:
+    """It takes a match in the tree to give a waiting turn its slot."""
+    if launch.flags["disable_radix_cache"] or launch.settings.get("session") == "radix":
+        return None
+    turns = (each for each in workload.requests if each.turns and each.max_hit is None)
+    is_turn = any(f"request {each.request}, token 0," in finding.subject for each in turns)
+    return "session-state-uncleared" if is_turn and "and not zeros" in finding.difference else None
 
 
 def _kind_of_read(launch: Launch, sessions: list[Submit], finding: Finding) -> str | None:
