@@ -4,6 +4,7 @@ import re
 import shlex
 import subprocess
 import sys
+from collections import Counter
 from doctest import ELLIPSIS, OutputChecker
 from pathlib import Path
 
@@ -35,13 +36,30 @@ def test_a_shown_check(tmp_path, command, output):
     assert OutputChecker().check_output(output, run.stdout, ELLIPSIS), run.stdout
 
 
+def anchors(page):
+    """As GitHub makes them from the headings."""
+    headings = re.findall(r"(?m)^#+ (.*)", page.read_text("utf-8").lower())
+    return {re.sub(r"[^\w -]", "", heading).replace(" ", "-") for heading in headings}
+
+
 def test_links():
     broken = []
     for page in PAGES:
         prose = re.sub(r"(?ms)^```.*?^```", "", page.read_text("utf-8"))
         for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", prose):
             path = page.parent / target if target else page
-            text = path.read_text("utf-8").lower() if anchor and path.exists() else ""
-            if not path.exists() or (anchor and f"# {anchor.replace('-', ' ')}\n" not in text):
+            if not path.exists() or (anchor and anchor not in anchors(path)):
                 broken.append(f"{page.name}: {target}#{anchor}")
     assert broken == []
+
+
+def test_the_readme_counts_what_the_pages_list():
+    readme, found, bugs = (
+        " ".join((ROOT / name).read_text("utf-8").split())
+        for name in ("README.md", "docs/found.md", "docs/vllm-bugs.md")
+    )
+    stated = re.findall(r"`\./nox -s (\w+) -- \S+` \| (\d+) \|", readme)
+    listed = Counter(re.findall(r"\| \[[\w-]+\]\(\.\./reproducers/(\w+)/", found))
+    assert {engine: int(count) for engine, count in stated} == listed
+    figures = re.search(r"(\d+ of \d+) are caught .*? (\d+) were chosen .*?(\d+) of those", bugs)
+    assert "catches {}. {} were chosen blind, and it caught {} ".format(*figures.groups()) in readme
