@@ -53,13 +53,19 @@ def test_links():
     assert broken == []
 
 
-def test_the_readme_counts_what_the_pages_list():
-    readme, found, bugs = (
-        " ".join((ROOT / name).read_text("utf-8").split())
-        for name in ("README.md", "docs/found.md", "docs/vllm-bugs.md")
-    )
-    stated = re.findall(r"`\./nox -s (\w+) -- \S+` \| (\d+) \|", readme)
-    listed = Counter(re.findall(r"\| \[[\w-]+\]\(\.\./reproducers/(\w+)/", found))
-    assert {engine: int(count) for engine, count in stated} == listed
-    figures = re.search(r"(\d+ of \d+) are caught .*? (\d+) were chosen .*?(\d+) of those", bugs)
-    assert "catches {}. {} were chosen blind, and it caught {} ".format(*figures.groups()) in readme
+def unwrapped(page):
+    return " ".join(page.read_text("utf-8").split())
+
+
+def test_the_readme_counts_the_faults_found():
+    stated = re.findall(r"`\./nox -s (\w+) -- \S+` \| (\d+) \|", unwrapped(ROOT / "README.md"))
+    listed = re.findall(r"\| \[\S+\]\(\.\./reproducers/(\w+)/", unwrapped(ROOT / "docs/found.md"))
+    assert {engine: int(count) for engine, count in stated} == Counter(listed)
+
+
+@pytest.mark.parametrize("page", sorted(ROOT.glob("docs/*-bugs.md")), ids=lambda page: page.stem)
+def test_the_readme_counts_the_bugs_put_back(page):
+    figures = r"of (\S+) .*?(\d+ of \d+) are caught .*? (\d+) were chosen .*?(\d+) of those"
+    engine, caught, blind, first = re.search(figures, unwrapped(page)).groups()
+    said = f"[{caught}](docs/{page.name}) in {engine} (blind, at the first try: {first} of {blind})"
+    assert said in unwrapped(ROOT / "README.md")
