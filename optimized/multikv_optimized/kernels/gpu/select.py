@@ -101,8 +101,8 @@ def keep_best(
         return
 
     place = tl.arange(0, ROWS)[None, :]
-    source, live = token.to(tl.int64) * room + segment * ROWS + place, place < count
-    tile = tl.load(ranks + source, mask=live, other=-(2**31))  # below every score's
+    source, live = token.to(tl.int64) * room + segment * ROWS, place < count
+    tile = tl.load(ranks + source + place, mask=live, other=-(2**31))  # below every score's
     cut = tl.full((TOKENS, 1), -(2**31), tl.int32)
     trial, step = tl.full((TOKENS, 1), 0, tl.int32), tl.full((1, 1), 2**30, tl.int32)
     for _ in range(tl.where(longest > K, 32, 0)):  # bisects for the K-th best
@@ -110,18 +110,21 @@ def keep_best(
         cut = tl.where(reached >= K, trial, cut)
         trial, step = cut + step, step // 2
 
-    above, tied = tile > cut, (tile == cut) & live
-    ties_kept = K - tl.sum(above.to(tl.int32), axis=1, keep_dims=True)
-    chosen = above | (tied & (tl.cumsum(tied.to(tl.int32), axis=1) <= ties_kept))
+    # One scan counts both: those above the cut in the high half, and ties in the low.
+    marks = tl.where(tile > cut, 0x10000, ((tile == cut) & live).to(tl.int32))
+    ties_kept = K - (tl.sum(marks, axis=1, keep_dims=True) >> 16)
+    counted = tl.cumsum(marks, axis=1)
+    ties = counted & 0xFFFF
+    chosen = (marks > 1) | ((marks == 1) & (ties <= ties_kept))
     start = (token.to(tl.int64) * segments + segment) * K
-    target = start + (tl.cumsum(chosen.to(tl.int32), axis=1) - 1)
+    target = (counted >> 16) + tl.minimum(ties, ties_kept) - 1
     if rounds == 0:
-        row = low + segment * ROWS + place
+        tl.store(rows + start + target, low + segment * ROWS + place, mask=chosen)
     else:
-        row = tl.load(candidates + source, mask=chosen, other=0)
-    tl.store(rows + target, row, mask=chosen)
+        row = tl.load(candidates + source + place, mask=chosen, other=0)
+        tl.store(rows + start + target, row, mask=chosen)
     if segments > 1:
-        tl.store(best + target, tile, mask=chosen)
+        tl.store(best + start + target, tile, mask=chosen)
     else:
         tl.store(counts + token, tl.minimum(count, K), mask=asks)
         tl.store(rows + start + place, 0, mask=asks & (place >= count) & (place < K))

@@ -136,7 +136,8 @@ def scoring(
 def ranking(k: int) -> dict[str, int]:
     """A round keeps an eighth of its ranks or less, where registers allow."""
     rows = _clamp(8 * power_of_two(k), 128, 2 * MOST_KEPT)
-    return {"TOKENS": max(2 * NUMBERS // rows, 1), "ROWS": rows, "num_warps": 16}
+    warps = 8 if rows > MOST_KEPT else 16  # fewer threads have more registers each
+    return {"TOKENS": max(2 * NUMBERS // rows, 1), "ROWS": rows, "num_warps": warps}
 
 
 def delta_steps(heads: int, key_dim: int, value_dim: int) -> dict[str, int]:
