@@ -20,6 +20,7 @@ CAUSES_GONE = {
     "session-state-uncleared": {
         "settings": {"page_size": 1, "session": "radix", "SGLANG_TEST_RETRACT_INTERVAL": 7}
     },
+    "session-state-ahead": {"settings": {"session": "plain", "SGLANG_TEST_RETRACT_INTERVAL": 7}},
     "sessions-fill-pool": {"settings": {"session": "plain"}},
     "session-dfs-weight": {"settings": {"schedule_policy": "lpm"}},
     "session-preempted": {"priorities": False, "max_requests": 2},

@@ -20,6 +20,7 @@ KINDS = {
     "state-off-page": "after a mixed chunk, a state is cached under a shorter prefix than its own",
     "session-draft-row": "after drafts, a streaming session keeps a row that was never computed",
     "session-state-uncleared": "a session's turn that waited runs on a slot that was not cleared",
+    "session-state-ahead": "a retracted streaming turn goes on from a state that has run ahead",
     "sessions-fill-pool": "streaming sessions that wait for their next turn fill a pool",
     "session-dfs-weight": "the policy dfs-weight crashes on a streaming session's next turn",
     "session-preempted": "a preempted streaming session keeps the row that its preemptor needs",
@@ -61,6 +62,10 @@ def _kind_of_read(launch: Launch, sessions: list[Submit], finding: Finding) -> s
     if not (read and held):
         return None
     ahead, interval = int(held[1]) - int(read[2]), flags["mamba_track_interval"]
+    is_turn = any(each.request == read[1] for each in sessions)
+    was_retracted = any(f"{read[1]} released it while" in line for line in finding.changes)
+    if is_turn and was_retracted and 0 < ahead <= max(1, width) and flags["disable_radix_cache"]:
+        return "session-state-ahead"
     if 0 < ahead < flags["page_size"] and "enable_mixed_chunk" in flags and not launch.shape.span:
         return "state-off-page"
     crosses_twice = interval < 2 * width and not flags["disable_overlap_schedule"]
