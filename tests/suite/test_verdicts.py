@@ -217,3 +217,10 @@ def test_exit_first_skips_what_follows_a_failure():
     statuses = [worker.run(check).status for check in worker.checks()]
     after = statuses[statuses.index("failed") + 1 :]
     assert set(after) == {"skipped"}
+
+
+def test_a_backend_with_no_share_of_the_checks_is_not_said_to_pass():
+    backends = ("--backend", "reference"), ("--backend", "optimized:interpreter")
+    worker = Worker(Settings(backends, ("plan",), cases=("glm-miniature",)))
+    run = Run([worker.run(check) for check in worker.checks()], {}, [], 0.0, worker.scopes())
+    assert [(each.backend, each.verdict) for each in standings(run)] == [("reference", "passed")]

@@ -127,7 +127,7 @@ class Player:
             raise self._failure(f"it refused the step: {refusal}", _HAS_ROOM) from None
         if len(answers) != len(chunks):
             raise self._failure(f"{len(answers)} answers for {len(chunks)} chunks", _ANSWERS)
-        sizes = ", ".join(f"{len(chunk.tokens)} of {chunk.request}" for chunk in chunks)
+        sizes = ", ".join(f"{chunk.request}: {len(chunk.tokens)}" for chunk in chunks)
         is_ragged = len({len(chunk.tokens) for chunk in chunks}) > 1
         self.seen.update(["steps", *["ragged steps"] * is_ragged])
         for chunk, logits in zip(chunks, answers, strict=True):
@@ -140,7 +140,7 @@ class Player:
                 self._drafts[name] = chunk.drafts
             before = self._live.get(name, History())
             self.seen.update(before.unread if name in self._live else ["requests"])
-            line = f"{name} goes on from token {len(before.tokens)}, in a step with {sizes}"
+            line = f"{name} runs from position {len(before.tokens)} (tokens in the batch: {sizes})"
             story = self._after(before, line).story
             self._live[name] = History(before.tokens + chunk.tokens, story)
             self.readings.append(Reading(self._number, name, self._live[name], logits))

@@ -105,7 +105,10 @@ class Run:
 
     @property
     def backends(self) -> list[str]:
-        names = [scope.backend for scope in self.scopes] + [r.backend for r in self.results]
+        """One whose share of the checks is empty has no verdict, unless something is amiss."""
+        judged = {result.backend for result in self.results}
+        scopes = (s for s in self.scopes if s.backend in judged or s.doubts or not s.optional)
+        names = [scope.backend for scope in scopes] + [r.backend for r in self.results]
         return list(dict.fromkeys(names))
 
     @property

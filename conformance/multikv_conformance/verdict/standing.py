@@ -77,7 +77,7 @@ def _standing(scope: Scope, results: list[Result]) -> Standing:
 def _doubts(scope: Scope, results: list[Result], notes: Notes) -> Iterator[str]:
     passed = [result for result in results if result.status in ("passed", "fixed")]
     judged = [result for result in results if result.status != "skipped"]
-    if not passed and (results or not (scope.optional or scope.doubts)):
+    if not passed and (results or not scope.doubts):
         yield "no check passed" if judged else "nothing was checked"
         return
     named = [result for result in results if result.row in scope.miniatures]

@@ -64,7 +64,7 @@ def _kind_of_read(launch: Launch, sessions: list[Submit], finding: Finding) -> s
     ahead, interval = int(held[1]) - int(read[2]), flags["mamba_track_interval"]
     is_turn = any(each.request == read[1] for each in sessions)
     was_retracted = any(f"{read[1]} released it while" in line for line in finding.changes)
-    if is_turn and was_retracted and 0 < ahead <= max(1, width) and flags["disable_radix_cache"]:
+    if is_turn and was_retracted and 0 < ahead <= max(1, width):
         return "session-state-ahead"
     if 0 < ahead < flags["page_size"] and "enable_mixed_chunk" in flags and not launch.shape.span:
         return "state-off-page"
