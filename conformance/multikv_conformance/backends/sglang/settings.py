@@ -182,7 +182,11 @@ def _pool_sizes(
         step = flags["chunked_prefill_size"] if flags["chunked_prefill_size"] > 0 else longest
         late = environment["SGLANG_SWA_EVICTION_INTERVAL"] + ahead
         window = round_up(2 * shape.span + 2 * step + late, page) + 2 * page
-        share = 1 if "window_pool" in settings else (requests * window + spare * page) / tokens
+        # Rows behind the window that wait for a slow copy to the host cannot be evicted.
+        waits = settings.get("host_delay") and "enable_hierarchical_cache" in flags
+        keeps = environment["SGLANG_OPT_UNIFIED_CACHE_FREE_OUT_OF_WINDOW_SLOTS"] is False
+        is_whole = "window_pool" in settings or (waits and keeps)
+        share = 1 if is_whole else (requests * window + spare * page) / tokens
         sizes["swa_full_tokens_ratio"] = min(1.0, share + 0.5 / tokens)
     if shape.state_chunk:
         sizes["max_mamba_cache_size"] = STATES * (requests + ceil_div(spare, 3)) + spare % 3
