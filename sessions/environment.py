@@ -15,7 +15,6 @@ PROGRAMS = "Scripts" if os.name == "nt" else "bin"
 PYTHON = str(VENV / PROGRAMS / "python")
 TORCH = "torch==2.13.0"
 TORCH_CPU_BUILDS = "https://download.pytorch.org/whl/cpu"
-REQUIREMENTS = "tests/install/test_requirements.py"  # compares ours with an installed engine's
 APART = Path(".nox").absolute()
 
 

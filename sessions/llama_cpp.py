@@ -48,5 +48,3 @@ def llama_cpp(session: nox.Session) -> None:
     source = Path(session.invoked_from, checkout) if checkout else fetch_llama_cpp(session)
     use_llama_cpp(session, source.resolve())
     python(session, "-m", "multikv_cli", "check", "--backend", "llama.cpp", *arguments)
-    if not checkout:  # the adapter's own tests expect the release's behaviour
-        python(session, "-m", "pytest", "-q", "tests/llama_cpp")

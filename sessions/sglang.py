@@ -5,7 +5,7 @@ from pathlib import Path
 
 import nox
 
-from sessions.environment import REQUIREMENTS, install_apart, python
+from sessions.environment import install_apart, python
 
 SGLANG = "1.0.1"
 SGLANG_IMPORTS = (
@@ -37,8 +37,6 @@ def sglang(session: nox.Session) -> None:
     python(
         session, "-m", "multikv_cli", "check", "--backend", "sglang", *arguments, imports=imports
     )
-    if which == SGLANG:  # the adapter's own tests expect the release's behaviour
-        python(session, "-m", "pytest", "-q", "tests/sglang", REQUIREMENTS, imports=imports)
 
 
 @nox.session

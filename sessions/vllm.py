@@ -6,7 +6,7 @@ from pathlib import Path
 
 import nox
 
-from sessions.environment import APART, REQUIREMENTS, install_apart, python
+from sessions.environment import APART, install_apart, python
 
 VLLM = "0.35.0"
 VLLM_IMPORTS = (
@@ -52,8 +52,6 @@ def vllm(session: nox.Session) -> None:
     given = vars(shared.parse_known_args(arguments)[0])
     options = [f"--{name}={value}" for name, value in given.items() if value is not None]
     python(session, "-m", "multikv_conformance.backends.vllm", *options, imports=imports)
-    if which == VLLM:  # the adapter's own tests expect the release's behaviour
-        python(session, "-m", "pytest", "-q", "tests/vllm", REQUIREMENTS, imports=imports)
 
 
 @nox.session

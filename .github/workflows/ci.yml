@@ -23,7 +23,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        session: [lint, conformance, compile, tests, cpp, vllm, sglang, llama_cpp, faults]
+        session: [lint, conformance, compile, tests, cpp, vllm, sglang, llama_cpp, adapters, faults]
     steps: &nox
       - uses: actions/checkout@v5
         with:
