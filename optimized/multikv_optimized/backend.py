@@ -89,8 +89,8 @@ class OptimizedBackend:
         return TableAllocator(plan, options)
 
     def store(self, topology: Topology, plan: Plan, index: Index, memory: "Tensor") -> Store:
-        _refuse_shards(plan, "store")
         kernels = self._kernels()
+        _refuse_shards(plan, "store")
         if memory.device.type != self.device:
             raise BadInput(f"is on {memory.device}, and must be on {self.device}", "memory")
         from multikv_optimized.store import PoolStore

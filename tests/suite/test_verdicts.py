@@ -8,7 +8,6 @@ from xml.etree import ElementTree
 
 import pytest
 
-from multikv_conformance.backends.candidate import THE_REFERENCE
 from multikv_conformance.cases.pressure import small_models
 from multikv_conformance.files import case_text
 from multikv_conformance.golden.record import recorded
@@ -204,14 +203,6 @@ def test_independent_failures_are_each_shown(run):
     assert done.stdout.count("again: multikv golden check") == 2
 
 
-def test_an_empty_share_of_a_slow_backend_is_no_doubt():
-    backends = (THE_REFERENCE.arguments, ("--backend", "optimized:interpreter"))
-    worker = Worker(Settings(backends, levels=("plan",), cases=("glm-miniature",)))
-    results = [worker.run(check) for check in worker.checks()]
-    found = standings(Run(results, {}, [], 0.0, worker.scopes()))
-    assert [standing.doubts for standing in found] == [[], []]
-
-
 def test_exit_first_skips_what_follows_a_failure():
     worker = Worker(Settings((("--backend", "fault:F08"),), ("index",), exit_first=True))
     statuses = [worker.run(check).status for check in worker.checks()]
@@ -219,7 +210,7 @@ def test_exit_first_skips_what_follows_a_failure():
     assert set(after) == {"skipped"}
 
 
-def test_a_backend_with_no_share_of_the_checks_is_not_said_to_pass():
+def test_an_empty_share_of_a_slow_backend_is_no_doubt_and_no_pass():
     backends = ("--backend", "reference"), ("--backend", "optimized:interpreter")
     worker = Worker(Settings(backends, ("plan",), cases=("glm-miniature",)))
     run = Run([worker.run(check) for check in worker.checks()], {}, [], 0.0, worker.scopes())

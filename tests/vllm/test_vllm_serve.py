@@ -130,7 +130,8 @@ def test_packed_rows(real_vllm, dim):
 @pytest.mark.parametrize("flags", [{}, {"draft_tokens": 2}, {"pipeline_parallel_size": 2}])
 def test_vllms_own_refusal_is_explained(real_vllm, config, flags):
     source = Source("model", "config.json", config)
-    case = subject_of(source, Stated.of(flags | {"memory_bytes": 1_500_000_000})).case
+    given = {"memory_bytes": 1_500_000_000, "max_model_len": config["max_position_embeddings"]}
+    case = subject_of(source, Stated.of(given | flags)).case
     with pytest.raises(OutOfMemory) as refusal:
         vllm_plan(real_vllm, case.topology, case.options)
     log = read_log(io.BytesIO(str(refusal.value.__context__).encode()), Stated.of(flags))

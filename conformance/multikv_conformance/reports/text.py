@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from multikv_conformance.verdict.behaviours import BEHAVIOURS
+from multikv_conformance.verdict.behaviours import BEHAVIOURS, OF_SEQUENCES
 from multikv_conformance.verdict.ratios import percent, ratios
 from multikv_conformance.verdict.results import Result, Run, Status
 from multikv_conformance.verdict.serving import shares
@@ -41,7 +41,8 @@ def heading(standing: Standing) -> list[str]:
 def remarks(run: Run, standing: Standing) -> list[str]:
     """What the verdict rests on, and what does not change it."""
     notes, lines = standing.notes, []
-    if seen := [f"{notes.seen[name]:,} {name}" for name in BEHAVIOURS if notes.seen[name]]:
+    names = (*BEHAVIOURS, *OF_SEQUENCES)
+    if seen := [f"{notes.seen[name]:,} {name}" for name in names if notes.seen[name]]:
         lines.append(f"seen: {', '.join(seen)}")
     if worst := [f"{measure} {percent(each[0][0])}" for measure, each in ratios(notes).items()]:
         lines.append(f"against the reference, at worst: {', '.join(worst)}")

@@ -8,6 +8,8 @@ BEHAVIOURS = (
     *("requests", "steps", "overlapped steps", "padded steps", "hits", "lost hits"),
     *("shared blocks", "evictions", "copies", "preemptions", "aborts", "rejected drafts"),
     *("lookahead slots", "zeroed blocks", "loads", "failed loads", "sends", "resets"),
+)
+OF_SEQUENCES = (
     *("ragged steps", "forks", "rollbacks", "restores", "reloads"),
     *("refused steps", "refused rollbacks", "tokens", "ties"),
 )
