@@ -1,33 +1,37 @@
-"""The gated delta rule, beside the torch version in transformers."""
+"""The gated delta rule on a CPU, beside the torch version in transformers and llama.cpp's."""
 
 import logging
 from collections.abc import Iterator
+from ctypes import c_int64
 from importlib import import_module
 from typing import Any
 
 import torch
 
-from benchmarks.scene import Scene, device_time, noise, require_close
-from benchmarks.timing import Line, Peer, Skipped, Target, race
+from benchmarks import ggml
+from benchmarks.floor import Floor
+from benchmarks.scene import Scene, noise, require_close
+from benchmarks.timing import Line, Peer, Skipped, Target
 from multikv_contract import Backend, StateCache, StateTensor
 
 _DIM = 128
 _MODELS = (
-    ("GLM-5.3-Flash", 64, _DIM, "glm5_next", "{}_kimi_delta_attention"),
-    ("Qwen3.8-Flash-Next", 48, 1, "qwen4_exp", "torch_{}_gated_delta_rule"),
+    ("GLM-5.3-Flash", 64, _DIM, "glm5_next", "{}_kimi_delta_attention", [64]),
+    ("Qwen3.8-Flash-Next", 48, 1, "qwen4_exp", "torch_{}_gated_delta_rule", [64, 640]),
 )
 
 
 def delta(backend: Backend) -> Iterator[Line]:
-    for model, heads, decays, family, pattern in _MODELS:
+    for model, heads, decays, family, pattern, prefills in _MODELS:
         try:
             module = import_module(f"transformers.models.{family}.modeling_{family}")
         except ImportError as error:
             raise Skipped(f"transformers has no {family}: {error}") from None
         logging.getLogger("transformers").setLevel(logging.ERROR)  # it would advise GPU kernels
-        for requests, tokens in (12, 1), (120, 1), (1, 64), (1, 640):
+        for requests, tokens in (12, 1), *((1, tokens) for tokens in prefills):
             rule = getattr(module, pattern.format("chunk" if tokens > 1 else "recurrent"))
             yield from delta_lines(backend, model, heads, decays, rule, requests, tokens)
+    ggml.report_absence()
 
 
 def delta_lines(
@@ -35,12 +39,12 @@ def delta_lines(
 ) -> list[Line]:
     tensor = StateTensor(shape=(heads, _DIM, _DIM), dtype="float32")
     cache = StateCache(name="state", layer=0, block_tokens=64, tensors=(tensor,))
-    scene, device = Scene(backend, cache, requests, 2 * tokens), backend.device
+    scene = Scene(backend, cache, requests, 2 * tokens)
     shape = requests, tokens, heads
-    queries, keys, values = (noise(*shape, _DIM, device=device) for _ in range(3))
+    queries, keys, values = (noise(*shape, _DIM) for _ in range(3))
     keys = torch.nn.functional.normalize(keys, dim=-1)
-    log_decay = -0.1 * torch.rand(*shape, decays, device=device)
-    beta = torch.rand(shape, device=device)
+    log_decay = -0.1 * torch.rand(*shape, decays)
+    beta = torch.rand(shape)
     inputs = [x.flatten(0, 1) for x in (queries * _DIM**-0.5, keys, values, log_decay, beta)]
 
     def ours() -> torch.Tensor:
@@ -56,6 +60,15 @@ def delta_lines(
     scene.begin(tokens, 2 * tokens)
     what = f"decode, {requests} requests" if tokens == 1 else f"prefill, {tokens} tokens"
     work = f"Delta rule, {model}, {what}"
-    require_close(work, ours(), theirs(state)[0].flatten(0, 1), 1e-4)
-    target = Target(3, faster=True) if device == "cpu" else None
-    return race(work, ours, Peer("transformers", lambda: theirs(state), target), clock=device_time)
+    found = ours()
+    require_close(work, found, theirs(state)[0].flatten(0, 1), 1e-4)
+    target = Target(5 if tokens > 1 else 3, faster=True)
+    peers = [Peer("transformers", lambda: theirs(state), target)]
+    if ggml.absence() is None:
+        given = queries, keys, values, log_decay, beta[..., None], state.mT
+        net = ggml.Operation("gated_delta_net", *given, c_int64(1))
+        require_close(work, found, net.result(found), 1e-4)
+        peers.append(Peer("llama.cpp", net, Target(1)))
+    # Each cell of the state is multiplied by the key and by the query, and then updated.
+    floor = Floor(scene.memory[-state.nbytes :], 3 * found.numel() * _DIM)
+    return floor.race(work, ours, None, *peers)

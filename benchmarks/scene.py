@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from benchmarks.timing import Disagreement, Work, wall_time
+from benchmarks.timing import Disagreement
 from multikv_contract import Backend, Cache, Dtype, KvCache, LatentCache, Options, Step, Topology
 from multikv_reference.sizes import page_bytes
 
@@ -99,26 +99,3 @@ def require_close(work: str, ours: Tensor, theirs: Tensor, tolerance: float) -> 
     error = float((ours.float() - theirs.float()).abs().max() / theirs.float().abs().max())
     if not error <= tolerance:
         raise Disagreement(f"{work}: the results differ by {error:.1e}")
-
-
-def on_device(work: Work, device: str) -> Work:
-    """On a GPU, the work as a CUDA graph, so that what is timed is the kernels."""
-    if device != "cuda":
-        return work
-    work()
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        work()
-    return graph.replay
-
-
-def device_time(work: Work) -> float:
-    if not torch.cuda.is_available():
-        return wall_time(work)
-    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))  # type: ignore[no-untyped-call]
-    work()  # keeps the GPU busy, so that the time to launch the next is not counted
-    start.record()
-    work()
-    end.record()
-    end.synchronize()
-    return float(start.elapsed_time(end)) / 1e3

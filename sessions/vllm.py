@@ -6,7 +6,7 @@ from pathlib import Path
 
 import nox
 
-from sessions.environment import APART, install_apart, python
+from sessions.environment import install_apart, python
 
 VLLM = "0.35.0"
 VLLM_IMPORTS = (
@@ -59,10 +59,3 @@ def vllm_long(session: nox.Session) -> None:
     """Run a million steps of generated workloads through vLLM's scheduler."""
     soak = ["multikv_conformance.runner.soak", "--backend", "vllm", "--steps", "1000000"]
     python(session, "-m", *soak, *session.posargs, imports=install_vllm(session))
-
-
-@nox.session
-def bench(session: nox.Session) -> None:
-    """Run the benchmarks; vLLM is among them once `nox -s vllm` has installed it."""
-    imports = install_vllm(session) if (APART / "vllm/release/installed").exists() else []
-    python(session, "-m", "benchmarks", *session.posargs, imports=imports)
