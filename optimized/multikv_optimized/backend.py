@@ -93,6 +93,8 @@ class OptimizedBackend:
         _refuse_shards(plan, "store")
         if memory.device.type != self.device:
             raise BadInput(f"is on {memory.device}, and must be on {self.device}", "memory")
+        if memory.is_cuda and (reason := paths.too_old(memory.device.index)):
+            raise Unsupported(reason)
         from multikv_optimized.store import PoolStore
 
         return PoolStore(topology, plan, index, memory, kernels, self._rounds)

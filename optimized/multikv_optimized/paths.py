@@ -30,9 +30,10 @@ def obstacle(path: Path) -> str | None:
             return f"{package} is not installed"
     if path == "numba":
         return None
-    if path == "cuda" and not _has_gpu():
-        return "there is no GPU"
-    if path == "interpreter" and _has_gpu():
+    no_gpu = _why_no_gpu()
+    if path == "cuda" and no_gpu:
+        return no_gpu
+    if path == "interpreter" and not no_gpu:
         return f"the kernels run on this machine's GPU, and {_TWO_MODES}"
     return _wrong_mode(interpreted=path == "interpreter")
 
@@ -50,10 +51,23 @@ def ask_for_interpreter() -> None:
     os.environ["TRITON_INTERPRET"] = "1"
 
 
-def _has_gpu() -> bool:
+def too_old(gpu: int) -> str | None:
+    """Why this GPU cannot run the kernels, or None. Older ones have no bfloat16 and no TF32."""
     import torch
 
-    return torch.cuda.is_available()
+    found = torch.cuda.get_device_properties(gpu)
+    if found.major >= 8:
+        return None
+    capability = f"compute capability {found.major}.{found.minor}"
+    return f"cuda:{gpu} ({found.name}) has {capability}, and the kernels need 8.0"
+
+
+def _why_no_gpu() -> str | None:
+    import torch
+
+    count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    reasons = [too_old(gpu) for gpu in range(count)] or ["there is no GPU"]
+    return reasons[0] if all(reasons) else None
 
 
 def _wrong_mode(*, interpreted: bool) -> str | None:

@@ -3,7 +3,8 @@
 Kernels read and write through raw addresses, so nothing reaches them unchecked.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from math import prod
 
 import torch
@@ -28,7 +29,7 @@ from multikv_contract import (
 )
 from multikv_optimized.copies import Copier
 from multikv_optimized.kernels import geometry, parts, staged
-from multikv_optimized.kernels.batch import Batch, closing_tokens, pooled_runs
+from multikv_optimized.kernels.batch import Batch, Recipe, closing_tokens, loose_count, pooled_runs
 from multikv_optimized.kernels.geometry import LONGEST, Rows, States
 from multikv_optimized.kernels.protocol import Kernels
 from multikv_optimized.overlap import check_overlap, pool_blocks
@@ -70,18 +71,29 @@ class PoolStore:
         self._paged = Container(PagedSlot, paged)
         self._recurrent = Container(RecurrentSlot, recurrent)
         self._index = index
-        self._device = memory.device
+        self._memory, self._device = memory, memory.device
         self._copier = Copier(plan)
         self._kernels, self._rounds = kernels(memory), rounds
         self._begun: Batch | None = None
 
     def begin(self, step: Step) -> None:
+        if self._begun and self._begun.room:
+            raise BadInput("must not call begin", "run")
         batch = Batch(step, self._index)
         for wave in list(self._copier.waves(step.copies)):
             self._kernels.copy(wave)
         self._index.attach(step)
         self._kernels.begin(batch)
         self._begun = batch
+
+    @contextmanager
+    def _lent(self, kernels: Kernels, batch: Batch) -> Iterator[None]:
+        """Operations go to a graph's own kernels, which have begun `batch`."""
+        own, self._kernels, self._begun = (self._kernels, self._begun), kernels, batch
+        try:
+            yield
+        finally:
+            self._kernels, self._begun = own
 
     def write(self, slot: PagedSlot, rows: Tensor) -> None:
         cache = self._paged[slot].usable()
@@ -108,8 +120,8 @@ class PoolStore:
             if odd:
                 raise BadInput("must have an even width for an overlap", "bias")
         pooling = Pooling(ratio, bias, pooling.overlap, min(pooling.again, LONGEST))
-        runs = self._batch[pooled_runs, cache.retention.tokens_per_row, ratio, pooling.again]
-        out = self._empty(len(runs), channels)
+        runs = self._count((pooled_runs, cache.retention.tokens_per_row, ratio, pooling.again))
+        out = self._empty(runs, channels)
         if out.numel():
             if cache.parts:
                 rows = parts.rounded(cache.parts, rows.view(-1, cache.head_width)).view_as(rows)
@@ -255,7 +267,7 @@ class PoolStore:
     def _loose(self, keys: Pooled) -> Rows:
         if not 1 <= keys.tokens_per_row <= LONGEST:
             raise BadInput(f"must be from 1 to {LONGEST}", "keys.tokens_per_row")
-        count = int((self._batch.ends // keys.tokens_per_row).sum())
+        count = self._batch[loose_count, keys.tokens_per_row]
         rows = self._given("keys.rows", keys.rows, (count, None))
         return geometry.loose_rows(rows, keys.tokens_per_row)
 
@@ -266,8 +278,14 @@ class PoolStore:
         return tensors[tensor]
 
     def _new_rows(self, cache: Rows, rows: Tensor, dtype: torch.dtype) -> Tensor:
-        count = len(self._batch[closing_tokens, cache.retention.tokens_per_row])
+        count = self._count((closing_tokens, cache.retention.tokens_per_row))
         return self._given("rows", rows, (count, cache.width), dtype)
+
+    def _count(self, recipe: Recipe) -> int:
+        """Through the kernels, since a graph depends on it even where it launches nothing."""
+        count = len(self._batch[recipe])
+        self._kernels.array(recipe)
+        return count
 
     def _selection(self, selection: Selection | None) -> Selection | None:
         if selection is None:

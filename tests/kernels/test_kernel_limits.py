@@ -96,55 +96,6 @@ def test_a_block_past_two_to_the_31_numbers(backend, tmp_path):
     assert copies
 
 
-def test_a_captured_decode_replays_on_later_steps(triton_backend, monkeypatch):
-    """Without a GPU, a list of the launches stands in for the CUDA graph."""
-    from multikv_optimized.kernels.gpu import runtime, staging
-
-    twins = hybrid(triton_backend)
-
-    def step(lengths):
-        twins.begin(lengths, padding=2 - len(lengths))
-        inputs = inputs_for(twins.tokens + twins.step.padding)
-        return moved(inputs, twins.device), every_operation(twins.reference, twins.index, inputs)
-
-    for lengths in {"a": 18, "b": 5}, {"a": 1, "b": 1}:
-        static, _ = step(lengths)
-        every_operation(twins.store, twins.index, static)
-    # A copy that torch makes is no launch, so the rows come already rounded.
-    static[0] = static[0].bfloat16()
-    twins.store.write(twins.slot("latent"), static[0])
-    if twins.device == "cuda":
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph):
-            results = every_operation(twins.store, twins.index, static)
-        replay = graph.replay
-    else:
-        launches = []
-        with monkeypatch.context() as patch, runtime.intercepted(launches.append):
-            patch.setattr(staging, "capturing", lambda: True)
-            results = every_operation(twins.store, twins.index, static)
-
-        def replay():
-            for launch in launches:
-                launch.run()
-
-    for lengths in [{"b": 1, "a": 1}] * 4 + [{"a": 1, "b": 1}] * 3:
-        inputs, expected = step(lengths)
-        for target, source in zip(static, inputs, strict=True):
-            target.copy_(source)
-        replay()
-        assert_all_agree(results, expected)
-
-    # With padding, it also serves fewer requests. Their runs are fewer, so `pool` is not compared.
-    for lengths in [{"a": 1}] * 2:
-        inputs, expected = step(lengths)
-        for target, source in zip(static, inputs, strict=True):
-            target.copy_(source)
-        replay()
-        agree(results[1], expected[1], 0)
-        assert_all_agree([one[:1] for one in results[2:]], [one[:1] for one in expected[2:]])
-
-
 class Allocations(TorchDispatchMode):
     """The bytes of the tensors that torch makes, which tracemalloc does not see."""
 

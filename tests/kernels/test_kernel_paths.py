@@ -3,7 +3,9 @@
 import os
 import subprocess
 import sys
+from contextlib import contextmanager
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -56,6 +58,42 @@ def test_without_kernels_the_store_says_why(monkeypatch):
         OptimizedBackend().store(None, None, None, None)
     with pytest.raises(BadInput, match="did you mean 'numba'"):
         OptimizedBackend("numbah")
+
+
+def test_a_gpu_that_is_too_old_is_refused_by_name(monkeypatch):
+    pytest.importorskip("triton")
+    gpus = [SimpleNamespace(name="Tesla T4", major=7, minor=5)]
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: len(gpus))
+    monkeypatch.setattr(torch.cuda, "get_device_properties", gpus.__getitem__)
+    monkeypatch.setattr(paths, "_wrong_mode", lambda interpreted: None)
+    reason = "cuda:0 (Tesla T4) has compute capability 7.5, and the kernels need 8.0"
+    assert (paths.obstacle("cuda"), paths.obstacle("interpreter")) == (reason, None)
+
+    gpus.append(SimpleNamespace(name="A100", major=8, minor=0))
+    assert paths.best_path() == "cuda"
+    memory = SimpleNamespace(is_cuda=True, device=torch.device("cuda:0"))
+    plan = SimpleNamespace(groups=[SimpleNamespace(shards=None)])
+    with pytest.raises(Unsupported, match=r"cuda:0 \(Tesla T4\) has compute capability 7\.5"):
+        OptimizedBackend().store(None, plan, None, memory)
+
+
+def test_a_kernel_is_launched_on_the_gpu_of_its_tensors(monkeypatch):
+    pytest.importorskip("triton")
+    from multikv_optimized.kernels.gpu import rows, runtime
+
+    current, launched_on = ["cuda:0"], []
+
+    @contextmanager
+    def device(chosen):
+        current.append(chosen)
+        yield
+        current.pop()
+
+    monkeypatch.setattr(torch.cuda, "device", device)
+    with runtime.intercepted(lambda _: launched_on.append(current[-1])):
+        rows.copy(1, memory=SimpleNamespace(is_cuda=True, device="cuda:1"))
+    assert (launched_on, current) == (["cuda:1"], ["cuda:0"])
 
 
 def test_threads_share_every_operation(numba_backend, monkeypatch):

@@ -1,7 +1,7 @@
 """What a token mixer sees of one step: its tokens, and every cache by name."""
 
-from collections.abc import Callable, Collection, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, replace
 from typing import Any, cast
 
 import torch
@@ -9,7 +9,6 @@ from torch import Tensor
 from torch.nn.functional import silu
 
 from multikv_contract import (
-    Chunk,
     Convolves,
     Index,
     PagedSlot,
@@ -24,37 +23,64 @@ from multikv_contract import (
 Module = Any  # a module of transformers: its attributes have no useful static type
 
 
+@dataclass(frozen=True)
+class StepRuns:
+    """Where a step's runs start. No request had more than `longest` tokens before it."""
+
+    step: Step
+    device: torch.device
+
+    @property
+    def longest(self) -> int:
+        return max(self.step.starts)
+
+    def __call__(self, ratio: int, *, from_start: bool = False) -> Tensor:
+        """The first position of each run that this step completes, or of every completed run."""
+        runs = [
+            run
+            for start, end in zip(self.step.starts, self.step.ends, strict=True)
+            for run in range(0 if from_start else start // ratio, end // ratio)
+        ]
+        return torch.tensor(runs, dtype=torch.int64, device=self.device) * ratio
+
+
+@dataclass(frozen=True)
+class GraphRuns:
+    """The same in a CUDA graph, where a chunk has an entry for each run that it could complete.
+
+    positions [chunks, tokens of each].
+    """
+
+    positions: Tensor
+    longest: int
+
+    def __call__(self, ratio: int, *, from_start: bool = False) -> Tensor:
+        starts, tokens = self.positions[:, :1], self.positions.shape[1]
+        if from_start:
+            starts, tokens = torch.zeros_like(starts), self.longest
+        later = torch.arange(0, tokens, ratio, device=starts.device)
+        return (starts - starts % ratio + later).flatten()
+
+
 class Caches:
     """Tensors are [tokens, ...], on the device of the model."""
 
     def __init__(
         self,
-        chunks: Sequence[Chunk],
-        step: Step,
+        tokens: Tensor,
+        runs: StepRuns | GraphRuns,
         index: Index,
         store: Store,
         names: Collection[str],
-        device: torch.device,
     ) -> None:
         self.store, self._index, self._names = store, index, names
-        self._spans = list(zip(step.starts, step.ends, strict=True))
-        self.tokens = torch.tensor([t for chunk in chunks for t in chunk.tokens], device=device)
-        self.positions = self.run_positions(1)
+        self.tokens, self.run_positions, self.positions = tokens, runs, runs(1)
 
     def paged(self, name: str) -> PagedSlot:
         return self._index.resolve(name).paged
 
     def state(self, name: str) -> RecurrentSlot:
         return self._index.resolve(name).recurrent
-
-    def run_positions(self, ratio: int, *, from_start: bool = False) -> Tensor:
-        """The first position of each run that this step completes, or of every completed run."""
-        runs = [
-            run
-            for start, end in self._spans
-            for run in range(0 if from_start else start // ratio, end // ratio)
-        ]
-        return torch.tensor(runs, dtype=torch.int64, device=self.tokens.device) * ratio
 
     def convolve(self, name: str, tensor: int, conv: Module, values: Tensor) -> Tensor:
         """A causal depthwise convolution and SiLU, whose history is a tensor of a state."""
@@ -83,8 +109,7 @@ class Caches:
             pooled = self.pool(self.paged(f"{indexer}.tail_cache"), raw, pooling)
             self.store.write(kept, finish(pooled, self.run_positions(ratio)))
             return kept
-        longest = max(start for start, _ in self._spans)
-        pooled = self.pool(kept, raw, replace(pooling, again=longest))
+        pooled = self.pool(kept, raw, replace(pooling, again=self.run_positions.longest))
         return Pooled(finish(pooled, self.run_positions(ratio, from_start=True)), ratio)
 
     def pool(self, slot: PagedSlot, raw: Tensor, pooling: Pooling) -> Tensor:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from transformers import AutoModel, logging
 
 from multikv_contract import Chunk, Index, Step, Store
-from multikv_models.forward.caches import Caches
+from multikv_models.forward.caches import Caches, GraphRuns, StepRuns
 from multikv_models.forward.config import family_config
 from multikv_models.forward.weights import seed_weights
 from multikv_models.miniatures import VOCABULARY, Miniature
@@ -47,12 +47,27 @@ class MiniatureModel(nn.Module):
         self, chunks: Sequence[Chunk], step: Step, index: Index, store: Store
     ) -> list[Tensor]:
         """Each layer's output [tokens, streams * width], and last the logits."""
-        caches = Caches(chunks, step, index, store, self._names, self.lm_head.weight.device)
+        device = self.lm_head.weight.device
+        tokens = torch.tensor([token for chunk in chunks for token in chunk.tokens], device=device)
+        caches = Caches(tokens, StepRuns(step, device), index, store, self._names)
         *outputs, hidden = self._layers(self.model, caches)
         return [*(output.flatten(1) for output in outputs), self.lm_head(hidden)]
 
+    def decode(
+        self, tokens: Tensor, positions: Tensor, longest: int, index: Index, store: Store
+    ) -> Tensor:
+        """The logits inside a `DecodeGraph`. tokens, positions [requests, tokens of each]."""
+        caches = Caches(tokens.flatten(), GraphRuns(positions, longest), index, store, self._names)
+        self.model.set_experts_implementation("batched_mm")  # eager ones wait for the router
+        try:
+            *_, hidden = self._layers(self.model, caches)
+        finally:
+            self.model.set_experts_implementation("eager")
+        logits: Tensor = self.lm_head(hidden)
+        return logits
+
     def uncached_outputs(self, tokens: Sequence[int]) -> list[Tensor]:
-        """The same, as transformers computes it for one whole sequence."""
+        """`outputs`, as transformers computes it for one whole sequence."""
         outputs: list[Tensor] = []
 
         def record(_layer: nn.Module, _inputs: object, output: Tensor | tuple[Tensor]) -> None:

@@ -31,7 +31,7 @@ class Kernels(Protocol):
         """Makes this the batch that the operations work on."""
 
     def array(self, recipe: Recipe) -> Tensor:
-        """One of the batch's arrays, on the pool's device."""
+        """One of the batch's arrays, on the pool's device. A graph then depends on its shape."""
 
     def copy(self, moves: Sequence[Move]) -> None:
         """No move writes bytes that another reads or writes."""

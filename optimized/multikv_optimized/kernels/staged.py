@@ -18,11 +18,13 @@ from multikv_optimized.kernels.batch import (
     Recipe,
     block_table,
     chunk_spans,
+    elastic,
     power_of_two,
     visible_rows,
 )
-from multikv_optimized.kernels.geometry import Addressing, Retention, Rows
+from multikv_optimized.kernels.geometry import LONGEST, Addressing, Retention, Rows
 from multikv_optimized.kernels.protocol import Kernels
+from multikv_optimized.sizes import ceil_div
 
 
 def write(kernels: Kernels, cache: Rows, rows: Tensor) -> None:
@@ -69,24 +71,25 @@ def _pages(section: Rows) -> Tensor:
     return section.data.as_strided(shape, strides)
 
 
-def _rows_seen(batch: Batch, retention: Retention) -> tuple[Array, Array]:
-    """For each chunk, the first row that it needs, and the one after its last."""
+def _rows_seen(batch: Batch, retention: Retention) -> tuple[Array, Array, int]:
+    """Each chunk's first row, and the one after its last; the most between them at any position."""
     first, length, _ = batch[chunk_spans,].T
     # A chunk of no tokens takes the last row, which is empty.
     rows = np.concatenate((batch[visible_rows, retention], [[0, 0]]))
-    return rows[first, 0], rows[np.where(length, first + length - 1, -1), 1]
+    most = ceil_div((retention.span or LONGEST) + batch.longest_chunk, retention.tokens_per_row)
+    return rows[first, 0], rows[np.where(length, first + length - 1, -1), 1], most
 
 
-def _rows_before(batch: Batch, tokens_per_row: int, reach: int) -> tuple[Array, Array]:
+def _rows_before(batch: Batch, tokens_per_row: int, reach: int) -> tuple[Array, Array, int]:
     old = batch.origins // tokens_per_row
-    return np.maximum(old - reach, 0), old
+    return np.maximum(old - reach, 0), old, reach
 
 
 def _numbered(
     batch: Batch, where: Addressing, block_rows: int, wanted: Recipe
 ) -> tuple[Array, Array]:
     """The distinct blocks that hold the wanted rows, and a table of their places in that list."""
-    table, (first, end) = batch[block_table, where], batch[wanted]
+    table, (first, end, _) = batch[block_table, where], batch[wanted]
     if not where.one_column:
         starts = np.arange(table.shape[1]) * block_rows
         table = np.where((starts + block_rows > first[:, None]) & (starts < end[:, None]), table, 0)
@@ -94,14 +97,21 @@ def _numbered(
     return blocks, np.where(table, np.searchsorted(blocks, table), 0).astype(np.int32)
 
 
-def _blocks(batch: Batch, *view: object) -> Array:
-    """Their number is a power of two, so that it seldom changes."""
-    blocks = batch[(_numbered, *view)][0]
-    listed = np.zeros(power_of_two(len(blocks)), np.int64)
+@elastic
+def _blocks(batch: Batch, where: Addressing, block_rows: int, wanted: Recipe) -> Array:
+    """Their number is a power of two, so that it seldom changes; in a room, the most there are."""
+    blocks = batch[_numbered, where, block_rows, wanted][0]
+    count = power_of_two(len(blocks))
+    if batch.room:
+        held = 1 if where.one_column else ceil_div(batch.reach, where.block_tokens)
+        each = min(held, ceil_div(batch[wanted][2], block_rows) + 1)
+        count = min(batch.chunks * each, where.num_blocks)
+    listed = np.zeros(count, np.int64)
     listed[: len(blocks)] = blocks
     return listed
 
 
+@elastic
 def _table(batch: Batch, *view: object) -> Array:
     table: Array = batch[(_numbered, *view)][1]
     return table

@@ -1,7 +1,7 @@
 """The Triton paths: they give each kernel its arguments and its grid.
 
 Nothing here reads from the device, and no grid depends on a request's length, only on the width of
-a table, which doubles.
+a table, which doubles. Each operation starts with `guard`, for the sake of graphs.
 """
 
 from collections.abc import Sequence
@@ -24,6 +24,8 @@ from multikv_optimized.sizes import ceil_div
 class TritonKernels:
     """The `Kernels` of a GPU, or of Triton's interpreter."""
 
+    captures = True
+
     def __init__(self, memory: Tensor) -> None:
         self._memory = memory
         self._staged = Staging(memory.device)
@@ -33,7 +35,10 @@ class TritonKernels:
         self._staged.begin(batch)
 
     def array(self, recipe: Recipe) -> Tensor:
-        return self._staged[recipe]
+        array = self._staged[recipe]
+        if not array.numel():  # no operation follows, and a later step may need one
+            self._staged.guard()
+        return array
 
     def copy(self, moves: Sequence[Move]) -> None:
         table, memory = np.array(moves, dtype=np.int64), self._memory
@@ -54,6 +59,7 @@ class TritonKernels:
         )
 
     def write(self, cache: Rows, new_rows: Tensor) -> None:
+        self._staged.guard()
         where, tokens_per_row = cache.paged_by, cache.retention.tokens_per_row
         tile_rows, tile_columns = tiles.flat(cache.width)
         rows.write(
@@ -73,6 +79,7 @@ class TritonKernels:
         )
 
     def pool(self, cache: Rows, new_rows: Tensor, pooling: Pooling, out: Tensor) -> None:
+        self._staged.guard()
         count, channels = out.shape
         ratio, bias = pooling.ratio, pooling.bias
         tile = tiles.pooling(ratio * (2 if pooling.overlap else 1), channels)
@@ -93,6 +100,7 @@ class TritonKernels:
         )
 
     def select(self, cache: Rows, queries: Tensor, weights: Tensor, out: Selection) -> None:
+        self._staged.guard()
         reading.run_selection(self._staged, self._batch, cache, queries, weights, out)
 
     def attend(
@@ -103,9 +111,11 @@ class TritonKernels:
         sinks: Tensor | None,
         out: Tensor,
     ) -> None:
+        self._staged.guard()
         reading.run_attention(self._staged, self._batch, queries, readings, scale, sinks, out)
 
     def taps(self, state: States, values: Tensor, out: Tensor) -> None:
+        self._staged.guard()
         history.run_taps(self._staged, state, values, out)
 
     def convolve(
@@ -117,6 +127,7 @@ class TritonKernels:
         silu: bool,
         out: Tensor,
     ) -> None:
+        self._staged.guard()
         history.run_convolution(self._staged, state, values, weight, bias, silu, out)
 
     def delta(
@@ -129,6 +140,7 @@ class TritonKernels:
         beta: Tensor,
         out: Tensor,
     ) -> None:
+        self._staged.guard()
         heads, key_dim, value_dim = state.shape
         inputs = {"queries": queries, "keys": keys, "log_decay": log_decay}
         shared = inputs | {"HEADS": heads, "KEY_DIM": key_dim, "DECAYS": log_decay.shape[2]}

@@ -1,6 +1,7 @@
 """The launches of attention and selection.
 
-Requests' lengths reach a grid or an argument here only through a table's width and `_most_rows`.
+Requests' lengths reach a grid or an argument here only through `staged`, which notes them for a
+graph.
 """
 
 from collections.abc import Sequence
@@ -34,11 +35,12 @@ def run_selection(
     staged: Staging, batch: Batch, cache: Rows, queries: Tensor, weights: Tensor, out: Selection
 ) -> None:
     tokens, heads, dim = queries.shape
-    room = _most_rows(batch, cache)
+    room = _most_rows(staged, cache)
     ranks = out.rows.new_empty((tokens, room))
     visible = staged[recipes.visible_rows, cache.retention]
     tile = tiles.scoring(cache, queries.dtype, heads, dim, batch.longest_chunk == 1)
-    items = staged[splits.items, _divided(batch, cache, None, tile["TOKENS"], tile["num_warps"])]
+    division = _divided(staged, batch, cache, None, tile["TOKENS"], tile["num_warps"])
+    items = staged[splits.items, division]
     select.score(
         len(items),
         **through_table(staged, cache) | tile,
@@ -143,7 +145,7 @@ def _attention(
     tile_tokens = 1 if one_token else tile["QUERIES"] // tile["GROUP_TILE"]
     per_item = cache.heads * ceil_div(group, tile["GROUP_TILE"])
     selected = None if chosen is None else chosen.rows.shape[1]
-    division = _divided(batch, cache, selected, tile_tokens, per_item * tile["num_warps"])
+    division = _divided(staged, batch, cache, selected, tile_tokens, per_item * tile["num_warps"])
     items = staged[splits.items, division]
     arguments = through_table(staged, cache) | page_heads(cache) | tile
     arguments.update(
@@ -162,20 +164,30 @@ def _attention(
 
 
 def _divided(
-    batch: Batch, cache: Rows, selected: int | None, tile_tokens: int, warps_per_item: int
+    staged: Staging,
+    batch: Batch,
+    cache: Rows,
+    selected: int | None,
+    tile_tokens: int,
+    warps_per_item: int,
 ) -> Division:
     count = len(batch[recipes.token_tiles, tile_tokens])
-    rows = _most_rows(batch, cache) if selected is None else selected
+    rows = _most_rows(staged, cache) if selected is None else selected
     sms = splits.multiprocessors(cache.data.device)
     least = splits.least_rows(decodes=batch.longest_chunk == 1)
     spare = splits.spare_items(sms, count, warps_per_item, rows // least)
     return Division(cache.retention, tile_tokens, selected, least, spare)
 
 
-def _most_rows(batch: Batch, cache: Rows) -> int:
+def _most_rows(staged: Staging, cache: Rows) -> int:
     """No token sees more rows than this, until the cache's table widens."""
     _, span, tokens_per_row = cache.retention
     if cache.addressing is None:
-        return power_of_two(batch.longest_request // tokens_per_row)
-    held: int = batch[recipes.table_of(cache)].shape[1] * cache.block_rows
+        staged.bound((recipes.loose_count, tokens_per_row))  # the keys end there
+        return staged.bound((_loose_width, tokens_per_row))
+    held = staged[recipes.table_of(cache)].shape[1] * cache.block_rows
     return min(held, ceil_div(span, tokens_per_row)) if span else held
+
+
+def _loose_width(batch: Batch, tokens_per_row: int) -> int:
+    return power_of_two(batch.reach // tokens_per_row)

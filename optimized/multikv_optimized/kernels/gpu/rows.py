@@ -47,10 +47,11 @@ def write(
 ) -> None:
     """Rounds and scatters every head's key and value in one pass."""
     row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
-    token = row
+    token, exists = row, row < count
     if TOKENS_PER_ROW > 1:
-        token = tl.load(closing_tokens + row, mask=row < count, other=0)
-    slot = tl.load(slots + token, mask=row < count, other=0)
+        token = tl.load(closing_tokens + row, mask=exists, other=-1)
+        exists = token >= 0
+    slot = tl.load(slots + token, mask=exists, other=0)
     block, place = slot // BLOCK_TOKENS, slot % BLOCK_TOKENS // TOKENS_PER_ROW
     start = block * block_stride + place * ROW_STRIDE
     column = (tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS))[None, :]
@@ -127,7 +128,7 @@ def pool(
         else:
             sums += tl.sum(values, axis=1)
     if GATES or RATIO > 1:
-        sums = tl.math.div_rn(sums, totals)
+        sums = tl.math.div_rn(sums, tl.where(first < 0, 1.0, totals))
     target = out + run.to(tl.int64) * CHANNELS + channel
     tl.store(target, sums, mask=(run < count) & (channel < CHANNELS))
 

@@ -1,9 +1,10 @@
 """Defining and launching Triton kernels. Every launch goes through `Kernel.__call__`."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any, NamedTuple
 
+import torch
 import triton
 import triton.language as tl
 
@@ -45,9 +46,12 @@ class Kernel:
         self.function = triton.jit(function, do_not_specialize=varying.split())
         KERNELS.append(self)
 
-    def __call__(self, *grid: int, **arguments: object) -> None:
-        # Fused multiply-adds are Triton's default today, which it has announced it may change.
-        _handlers[-1](Launch(self, grid, arguments | {"enable_fp_fusion": True}))
+    def __call__(self, *grid: int, **arguments: Any) -> None:
+        # Triton launches on the current device, wherever the tensors are.
+        result = arguments[self.writes[0]]
+        with torch.cuda.device(result.device) if result.is_cuda else nullcontext():
+            # Fused multiply-adds are Triton's default today, which it has announced it may change.
+            _handlers[-1](Launch(self, grid, arguments | {"enable_fp_fusion": True}))
 
 
 KERNELS: list[Kernel] = []
