@@ -16,11 +16,13 @@ from multikv_cli.model import ModelFile
 from multikv_cli.reporting import STRICT, finish, report_files
 from multikv_conformance.backends.loading import with_every_path
 from multikv_conformance.interrupts import Supervision
+from multikv_conformance.reports import text
 from multikv_conformance.reports.terminal import suite_report
 from multikv_conformance.runner.planned import Judge
 from multikv_conformance.suite.known import read_known_failures
 from multikv_conformance.suite.run import run_suite
 from multikv_conformance.suite.settings import Settings
+from multikv_conformance.verdict.results import Result
 from multikv_contract import LEVELS, Level
 
 
@@ -55,6 +57,7 @@ def _past_capture(stream: TextIO | None) -> TextIO | None:
 @click.option("--seed", type=click.IntRange(0, 2**32), default=0, help="Of the generated cases.")
 @click.option("--thorough", is_flag=True, help="Every scenario under every packing.")
 @click.option("-x", "--exit-first", is_flag=True, help="Skip every check after a failure.")
+@click.option("-v", "--verbose", is_flag=True, help="Log each check to stderr when it ends.")
 @STRICT
 @click.option("--known", type=FILE, help="A file of known failures.")
 @click.option("--base", metavar="REV", help="Count the changes of the engine's checkout from here.")
@@ -79,6 +82,7 @@ def check(
     seed: int,
     thorough: bool,
     exit_first: bool,
+    verbose: bool,
     strict: bool,
     known: Path | None,
     base: str | None,
@@ -114,15 +118,21 @@ def check(
         transient=True,
         redirect_stdout=False,
         redirect_stderr=False,
-        disable=not console.is_terminal,
+        disable=verbose or not console.is_terminal,
     ) as bar:
         task = bar.add_task("checking", total=None)
+
+        def note(result: Result, done: int, total: int) -> None:
+            bar.update(task, completed=done, total=total)
+            if verbose:
+                click.echo(f"[{done}/{total}] {text.logged(result)}", console.file)
+
         run = run_suite(
             settings,
             workers=workers,
             remote=remote,
             failures=failures,
-            progress=lambda done, total: bar.update(task, completed=done, total=total),
+            progress=note,
             before_debugger=bar.live.stop,
             supervision=supervision,
         )

@@ -10,8 +10,12 @@ def cases(path):
 
 def test_every_report_has_the_failure_and_keeps_text_as_text(run, tmp_path):
     files = "--junit r.xml --markdown r.md --html r.html"
-    done = run(f"multikv check --backend wrong_backends:Crashes --seed 5 {FEW} {files}")
+    done = run(f"multikv check --backend wrong_backends:Crashes --seed 5 -v {FEW} {files}")
     assert done.returncode == 1
+    logged = [line for line in done.stderr.splitlines() if line.startswith("[")]
+    assert len(logged) == len(cases(tmp_path / "r.xml"))
+    assert "] failed in " in logged[0]
+    assert "RuntimeError" in done.stderr
     xml, markdown, page = ((tmp_path / f"r.{end}").read_text() for end in ("xml", "md", "html"))
     for report in (done.stdout, xml, markdown, page):
         assert "\x1b" not in report

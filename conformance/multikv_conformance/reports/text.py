@@ -31,6 +31,12 @@ def failure(result: Result) -> str:
     return "\n".join(map(printable, lines))
 
 
+def logged(result: Result) -> str:
+    """One check, as it ends."""
+    line = printable(f"{result.status} in {result.seconds:.1f} s: {result.backend} {result.case}")
+    return f"{line}\n{failure(result)}" if result.status == "failed" else line
+
+
 def heading(standing: Standing) -> list[str]:
     """Why a backend's verdict is not simply `passed`."""
     lines = [f"inconclusive: {doubt}" for doubt in standing.doubts]

@@ -35,7 +35,7 @@ from multikv_conformance.verdict.results import Result, Run, Scope, versions, wi
 from multikv_contract.formats import from_json, to_json
 from multikv_models.checkpoints import CHECKPOINTS
 
-Progress = Callable[[int, int], None]
+Progress = Callable[[Result, int, int], None]
 # Without -P, a worker would take a user's queue.py for Python's.
 _LOCAL = f"popen//python={shlex.quote(sys.executable)} -P"
 
@@ -56,8 +56,9 @@ class _Gatherer:
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         properties = dict(report.user_properties)
         if report.when == "call" and "multikv" in properties:
-            self._journal.keep(from_json(Result, json.loads(str(properties["multikv"]))))
-            self._progress(len(self._journal.results), len(self._checks))
+            result = from_json(Result, json.loads(str(properties["multikv"])))
+            self._journal.keep(result)
+            self._progress(result, len(self._journal.results), len(self._checks))
         elif report.failed:
             self.trouble = report.longreprtext
             self.machine = self.machine or str(properties.get("machine", ""))
@@ -111,7 +112,7 @@ def run_suite(
     workers: int | None = None,
     failures: Path = Path("failures"),
     remote: Sequence[str] = (),
-    progress: Progress = lambda done, total: None,
+    progress: Progress = lambda result, done, total: None,
     before_debugger: Callable[[], None] = lambda: None,
     supervision: Supervision | None = None,
 ) -> Run:
