@@ -8,6 +8,8 @@ import click
 import torch
 
 from benchmarks import ROOT, bookkeeping, figures, miniatures, paged, recurrent, shares, traffic
+from benchmarks.gpu.__main__ import main as time_on_gpu
+from benchmarks.gpu.cases import KINDS
 from benchmarks.shares import Profile
 from benchmarks.timing import Disagreement, Line, Skipped
 from multikv_contract import Backend, Unsupported
@@ -23,7 +25,6 @@ GROUPS: dict[str, Callable[[Backend], Iterator[Line | Profile]]] = {
     "miniatures": miniatures.decode,
     "traffic": traffic.traffic,
 }
-_ON_A_GPU = ("decode", "rows", "delta")
 _WIDTHS = (66, 10, 26, 24, 14, 0)
 
 
@@ -34,7 +35,7 @@ def _show(cells: list[str] | tuple[str, ...]) -> None:
 @click.command()
 @click.argument("groups", nargs=-1, type=click.Choice(list(GROUPS)))
 @click.option("--test", is_flag=True, help="First run the kernels' tests, and stop if they fail.")
-@click.option("--write", is_flag=True, help="Put the figures in docs/performance.md.")
+@click.option("--write", is_flag=True, help="Put the figures in the docs.")
 def main(groups: tuple[str, ...], test: bool, write: bool) -> None:
     """Time the optimized backend beside its peers, on the GPU if there is one.
 
@@ -47,13 +48,19 @@ def main(groups: tuple[str, ...], test: bool, write: bool) -> None:
     if available_paths()["interpreter"] is None:
         OptimizedBackend("interpreter")  # before a peer imports triton
     backend = OptimizedBackend()
-    if backend.path not in ("numba", "cuda"):
+    if backend.path == "cuda":
+        kinds = [group for group in groups if group in KINDS]
+        if kinds or not groups:
+            time_on_gpu([*kinds, *["--write"] * write], standalone_mode=False)
+        if not (groups := tuple(group for group in groups if group not in kinds)):
+            return
+    elif backend.path != "numba":
         raise click.ClickException("there is neither a GPU nor numba")
     torch.manual_seed(0)
     click.echo(figures.hardware(backend.device))
     _show(figures.HEADINGS)
     results, skipped = [], []
-    for group in groups or (_ON_A_GPU if backend.device == "cuda" else GROUPS):
+    for group in groups or GROUPS:
         try:
             for result in GROUPS[group](backend):
                 results.append(result)

@@ -1,4 +1,4 @@
-"""Writing the figures into docs/performance.md."""
+"""Writing the figures into the docs."""
 
 import platform
 import re

@@ -9,7 +9,16 @@ from unittest.mock import patch
 
 import torch
 
-from benchmarks.scene import DEEPSEEK, GLM, LLAMA, QWEN, Attention, Scene
+from benchmarks.scene import (
+    DEEPSEEK,
+    DEEPSEEK_V3,
+    GLM,
+    LATENT_VALUE_DIM,
+    LLAMA,
+    QWEN,
+    Attention,
+    Scene,
+)
 from benchmarks.timing import Line, Skipped, Target, Work
 from multikv_contract import Dtype, Reading
 from multikv_optimized import OptimizedBackend
@@ -23,9 +32,8 @@ _SHAPES: tuple[tuple[Attention, Dtype], ...] = (
     (QWEN, "bfloat16"),
     (GLM, "bfloat16"),
     (DEEPSEEK, "float8_e4m3fn"),
-    (Attention("DeepSeek-V3", 128, 1, 576, None, 64), "bfloat16"),
+    (DEEPSEEK_V3, "bfloat16"),
 )
-_LATENT_VALUE_DIM = 512
 
 
 class _AtLeast(Target):
@@ -69,7 +77,7 @@ def programs() -> Iterator[Line]:
 def _ours(model: Attention, dtype: Dtype, requests: int) -> int:
     scene = Scene(OptimizedBackend("interpreter"), model.cache(dtype), requests, _LENGTH)
     scene.begin(_LENGTH - 1, _LENGTH)
-    readings, width = [Reading(scene.location.paged)], model.value_dim or _LATENT_VALUE_DIM
+    readings, width = [Reading(scene.location.paged)], model.value_dim or LATENT_VALUE_DIM
     queries = _queries(model, requests)
     attend, *_ = launches(lambda: scene.store.attend(queries, readings, 1, value_dim=width))
     splits = attend.arguments["items"][:, -1]
@@ -134,7 +142,7 @@ def _latent_attention(
 ) -> None:
     impl = object.__new__(find("vllm.v1.attention.backends.mla.triton_mla:TritonMLAImpl"))
     vars(impl).update(
-        kv_lora_rank=_LATENT_VALUE_DIM, scale=1.0, decode_sliding_window=None, _sm_count=sms
+        kv_lora_rank=LATENT_VALUE_DIM, scale=1.0, decode_sliding_window=None, _sm_count=sms
     )
     metadata = SimpleNamespace(decode=batch, max_seq_len=_LENGTH)
     impl.forward_mqa(queries, keys[:, :, 0], metadata, SimpleNamespace(_k_scale=torch.ones(())))

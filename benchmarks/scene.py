@@ -49,6 +49,8 @@ LLAMA = Attention("Llama-3.1-8B", 32, 8, 128, 128, 16)
 QWEN = Attention("Qwen3.8-Flash-Next", 24, 2, 256, 256, 16)
 GLM = Attention("GLM-5.3-Flash", 64, 1, 512, None, 64)
 DEEPSEEK = Attention("DeepSeek-V4-Flash", 64, 1, 512, None, 64)
+DEEPSEEK_V3 = Attention("DeepSeek-V3", 128, 1, 576, None, 64)
+LATENT_VALUE_DIM = 512
 
 
 class Scene:
@@ -65,7 +67,7 @@ class Scene:
         columns = 1 if self._recurrent else -(-length // self._size)
         blocks = np.random.default_rng(0).permutation(requests * columns) + 1
         table = np.resize(blocks[: distinct or None], (requests, columns))
-        self._table = table.astype(np.int32)
+        self.table = table.astype(np.int32)
         topology = Topology(name="scene", caches=(cache,), groups=((cache.name,),))
         memory_bytes = (len(blocks) + 1) * page_bytes(cache)
         options = Options(
@@ -81,11 +83,11 @@ class Scene:
         """Begins a step that takes every request from one length to another."""
         positions = np.arange(start, end)
         if self._recurrent:
-            slots = np.where(positions == end - 1, self._table, 0)
+            slots = np.where(positions == end - 1, self.table, 0)
         else:
-            slots = self._table[:, positions // self._size] * self._size + positions % self._size
+            slots = self.table[:, positions // self._size] * self._size + positions % self._size
         starts, ends = [start] * self._requests, [end] * self._requests
-        self.store.begin(Step(starts, ends, [self._table], [slots.ravel().astype(np.int64)], []))
+        self.store.begin(Step(starts, ends, [self.table], [slots.ravel().astype(np.int64)], []))
 
 
 def noise(*shape: int, dtype: torch.dtype = torch.float32, device: str = "cpu") -> Tensor:

@@ -28,11 +28,19 @@ _importing: list[str] = []
 def set_up() -> str | None:
     """Why vLLM's Triton code cannot run in this process, or None. Call it before importing vLLM."""
     obstacle = _ask_for_triton()
+    trouble = use_platform("cpu", "interpreter", CAPABILITY)
+    return obstacle or trouble
+
+
+@cache
+def use_platform(kind: str, name: str, capability: tuple[int, int]) -> str | None:
+    """Gives vLLM a platform that needs none of its compiled code, or says why it cannot."""
     os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
     sys.addaudithook(_refuse_network)
     try:
         platforms: Any = import_module("vllm.platforms")
-        platforms._current_platform = _platform(import_module("vllm.platforms.interface"))
+        interface = import_module("vllm.platforms.interface")
+        platforms._current_platform = _platform(interface, kind, name, capability)
         # vLLM turns Triton off if it finds no driver, a CPU build, or no installed version at all.
         with (
             mock.patch.dict(os.environ, CUDA_VISIBLE_DEVICES=""),
@@ -40,8 +48,8 @@ def set_up() -> str | None:
         ):
             has_triton = import_module("vllm.triton_utils").HAS_TRITON
     except (ImportError, AttributeError) as error:
-        return obstacle or f"this vLLM's platform cannot be set: {error}"
-    return obstacle or (None if has_triton else "this vLLM turned Triton off")
+        return f"this vLLM's platform cannot be set: {error}"
+    return None if has_triton else "this vLLM turned Triton off"
 
 
 def find(path: str) -> Any:
@@ -51,10 +59,15 @@ def find(path: str) -> Any:
     """
     if obstacle := set_up():
         raise Unsupported(f"vLLM's Triton kernels cannot run: {obstacle}")
+    return imported(path)
+
+
+def imported(path: str, *models: str) -> Any:
+    """As `find`, on whichever platform is in use. `models` are more packages to leave out."""
     module, _, name = path.partition(":")
     _importing.append(module)
     try:
-        _leave_model_out(module)
+        _leave_model_out(module, (*_MODELS, *models))
         found = import_module(module)
     except ImportError as error:
         raise Unsupported(f"{module} cannot be imported: {error}") from None
@@ -90,8 +103,8 @@ def on_gpu() -> Iterator[None]:
         yield
 
 
-def _leave_model_out(module: str) -> None:
-    for package in _MODELS:
+def _leave_model_out(module: str, packages: tuple[str, ...]) -> None:
+    for package in packages:
         is_due = module.startswith(f"{package}.") and package not in sys.modules
         if is_due and (spec := find_spec(package)):
             sys.modules[package] = module_from_spec(spec)
@@ -111,16 +124,17 @@ def _ask_for_triton() -> str | None:
     return None
 
 
-def _platform(interface: Any) -> Any:
+def _platform(interface: Any, kind: str, device: str, capability: tuple[int, int]) -> Any:
     members = {
-        "device_type": "cpu",
-        "get_device_capability": lambda *_, **__: interface.DeviceCapability(*CAPABILITY),
-        "get_device_name": lambda *_, **__: "interpreter",
+        "device_type": kind,
+        "get_device_capability": lambda *_, **__: interface.DeviceCapability(*capability),
+        "get_device_name": lambda *_, **__: device,
+        "is_arch_support_pdl": lambda *_: kind == "cuda" and capability >= (9, 0),
         "is_pin_memory_available": lambda *_: False,
         "import_kernels": lambda *_: None,
     }
     methods = {name: classmethod(one) if callable(one) else one for name, one in members.items()}
-    return type("Interpreted", (interface.UnspecifiedPlatform,), methods)()
+    return type("TritonOnly", (interface.UnspecifiedPlatform,), methods)()
 
 
 def _refuse_network(event: str, _: object) -> None:
