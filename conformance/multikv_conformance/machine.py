@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from importlib.util import find_spec
 from pathlib import Path
+from traceback import walk_tb
 
 from multikv_contract import BadInput
 from multikv_contract.errors import MissingPackage
@@ -66,9 +67,22 @@ def naming_missing_packages() -> Iterator[None]:
     """A failed import of one of `PACKAGES` becomes `MissingPackage`. Any other is a fault."""
     try:
         yield
-    except ModuleNotFoundError as error:
-        require_packages(str(error.name).partition(".")[0])
+    except ImportError as error:
+        first: BaseException = error
+        while isinstance(first.__cause__, ImportError):  # transformers wraps it
+            first = first.__cause__
+        require_packages(str(getattr(first, "name", "")).partition(".")[0])
+        if importer := _importer(first):
+            cause = str(first).strip().partition("\n")[0]
+            raise MissingPackage(f"{PACKAGES[importer]} cannot be imported: {cause}") from None
         raise
+
+
+def _importer(error: BaseException) -> str | None:
+    """The one of `PACKAGES` that was importing what it needs itself, if any was."""
+    loading = (f for f, _ in walk_tb(error.__traceback__) if f.f_code.co_name == "<module>")
+    packages = [str(frame.f_globals.get("__name__")).partition(".")[0] for frame in loading]
+    return next((package for package in reversed(packages) if package in PACKAGES), None)
 
 
 def require_room(folder: Path) -> None:

@@ -161,3 +161,14 @@ def test_a_package_that_no_deps_left_out_is_named(light, line, module):
     status, printed = light(line, hidden=[*HEAVY, module])
     assert status == 2
     assert printed.startswith(f"multikv: {PACKAGES[module]} is not installed")
+
+
+@pytest.mark.skipif(bool(INSTALLED), reason="the real light install has these packages")
+@pytest.mark.parametrize(
+    ("module", "package"),
+    [("pydantic_core", "pydantic"), ("annotated_types", "pydantic"), ("execnet", "pytest-xdist")],
+)
+def test_so_is_a_package_that_lacks_one_of_its_own(light, module, package):
+    status, printed = light("check --backend reference --case awkward/plan", [*HEAVY, module])
+    assert status == 2
+    assert printed.startswith(f"multikv: {package} cannot be imported: import of {module} ")

@@ -14,6 +14,7 @@ from typing import Protocol, TypeVar
 
 from multikv_conformance.backends.protocol.failure import ProtocolError
 from multikv_conformance.interrupts import Supervision
+from multikv_conformance.machine import naming_missing_packages
 from multikv_conformance.runner.crash import place, require_backends_fault
 from multikv_conformance.runner.death import Death, death_of
 from multikv_conformance.runner.watch import Watch, key_of
@@ -74,7 +75,8 @@ class Journal:
     def load(self, function: Callable[[], T], verb: str = "loaded") -> T:
         """Runs a backend's code outside any check: its import, constructor or attributes."""
         try:
-            return self.watch.call(function)
+            with naming_missing_packages():
+                return self.watch.call(function)
         except (MultikvError, ProtocolError):
             raise
         except BaseException as error:

@@ -15,7 +15,7 @@ _CAME_LATER = {"glm5_next_text": "5.16.1"}
 def family_config(config: Mapping[str, Any]) -> Any:
     """Raises `MissingPackage`, which names the version needed, if transformers lacks the family."""
     fields, family = deepcopy(dict(config)), config["model_type"]
-    if family not in CONFIG_MAPPING:
+    if family not in CONFIG_MAPPING or _is_older(_OLDEST):
         raise _too_old(family, _CAME_LATER.get(family, _OLDEST))
     # Releases differ in their name for a layer with an indexer. All read a checkpoint's name.
     if kinds := fields.get("layer_types"):
@@ -33,9 +33,9 @@ def version_advice() -> str:
     return f"; this is transformers {__version__}, and it may need {_NEWEST}" * _is_older()
 
 
-def _is_older() -> bool:
-    installed, newest = ([*map(int, each.split(".")[:2])] for each in (__version__, _NEWEST))
-    return installed < newest
+def _is_older(release: str = _NEWEST) -> bool:
+    installed, needed = ([*map(int, each.split(".")[:2])] for each in (__version__, release))
+    return installed < needed
 
 
 def _too_old(subject: str, needed: str) -> MissingPackage:
