@@ -69,7 +69,8 @@ class Watch:
             self._lasting.callback(faulthandler.disable)
             self._trace_exits()
         self._notice_debuggers()
-        threading.Thread(target=self._tick, daemon=True).start()
+        self._ticker = threading.Thread(target=self._tick, daemon=True)
+        self._ticker.start()
 
     def call(self, function: Callable[[], T]) -> T:
         """For loading and closing. If it raises, what it printed goes to stderr."""
@@ -98,6 +99,7 @@ class Watch:
 
     def close(self) -> None:
         self._closed.set()
+        self._ticker.join()  # it holds a frame, and torch aborts if that is freed as Python ends
         self._lasting.close()
 
     def _call(self, function: Callable[[], T]) -> T:
