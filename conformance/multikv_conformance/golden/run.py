@@ -9,6 +9,7 @@ from pathlib import Path
 from multikv_conformance.backends.candidate import Candidate
 from multikv_conformance.bounds import require_bounded
 from multikv_conformance.golden.check import golden_files, golden_trial, load_cases
+from multikv_conformance.runner.device import guarding_device
 from multikv_conformance.runner.journal import Journal
 from multikv_conformance.runner.scope import declared_scope
 from multikv_conformance.runner.sequences import judge_sequences
@@ -51,7 +52,7 @@ def _check(place: str, case: Case, candidate: Candidate, journal: Journal) -> li
     levels = levels_of(case)
     for level in [level for level in levels if level in candidate.levels] or levels[:1]:
         own = replace(blank, level=level)
-        results.append(journal.result(own, partial(own.of, partial(_judge, trial, level))))
+        results.append(journal.result(own, partial(own.of, partial(_judge, trial, level, place))))
         if results[-1].status == "failed":
             break
     return results
@@ -66,7 +67,7 @@ def _check_sequences(
     return journal.result(blank, partial(blank.of, judge))
 
 
-def _judge(trial: Trial, level: Level) -> Notes:
+def _judge(trial: Trial, level: Level, place: str) -> Notes:
     if level not in ("plan", "index") and level in trial.candidate.levels:
         with trial.judging(level):
             plan = trial.plan
@@ -75,7 +76,8 @@ def _judge(trial: Trial, level: Level) -> Notes:
             except Unsupported as skip:
                 raise Inapplicable(*skip.args) from None
             _compare_counts(trial, level)
-    return trial.run(level)
+    with guarding_device(trial.candidate, level, place):
+        return trial.run(level)
 
 
 def _compare_counts(trial: Trial, level: Level) -> None:

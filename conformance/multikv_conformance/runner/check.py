@@ -2,7 +2,7 @@
 
 import shlex
 from collections.abc import Callable
-from contextlib import ExitStack, closing, suppress
+from contextlib import AbstractContextManager, ExitStack, closing, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -13,6 +13,7 @@ from multikv_conformance.cases.shrink import FailureOf, is_small, shrink
 from multikv_conformance.files import case_text, write_atomically
 from multikv_conformance.machine import naming_missing_packages
 from multikv_conformance.runner.auditing import keeping_traces
+from multikv_conformance.runner.device import guarding_device, is_broken
 from multikv_conformance.runner.planned import Judge
 from multikv_conformance.runner.sequences import judge_sequences
 from multikv_conformance.runner.trial import Trial
@@ -53,7 +54,7 @@ class Check:
 
         def run() -> Notes | None:
             try:
-                with keeping_traces(lines), naming_missing_packages():
+                with self._guarded(), keeping_traces(lines), naming_missing_packages():
                     return self.run()
             except Mismatch as failure:
                 if not shrinks or failure.case is None or self._is_kept_whole(failure.case):
@@ -61,36 +62,42 @@ class Check:
                 keep_printed()
                 smallest = failure
                 with suppress(ProtocolError), ExitStack() as stack:  # in a hello or an exit
-                    smallest = shrink(failure, _replayer(self.candidate, judge, stack))
+                    smallest = shrink(failure, self._replayer(judge, stack))
                 raise smallest from None
 
         return self.blank.of(run)
 
     def _is_kept_whole(self, case: AnyCase) -> bool:
         """A model needs all its caches, and a small named topology reads best as it is."""
+        if is_broken(self.candidate):
+            return True
         if isinstance(case, SequenceCase):
             return False
         is_named = self.row != "generated" and not case.events and case.workload is None
         return self.level == "forward" or (is_named and is_small(case))
 
+    def _guarded(self) -> AbstractContextManager[None]:
+        return guarding_device(self.candidate, self.level, self.case)
 
-def _replayer(candidate: Candidate, judge: Judge, stack: ExitStack) -> FailureOf:
-    """An engine that a case has stopped is started again for the next."""
+    def _replayer(self, judge: Judge, stack: ExitStack) -> FailureOf:
+        """An engine that a case has stopped is started again for the next."""
+        candidate = self.candidate
 
-    def failure_of(case: AnyCase, level: Level) -> Mismatch | None:
-        nonlocal candidate
-        if candidate.stopped:
-            candidate = stack.enter_context(closing(load_candidate(candidate.arguments)))
-        if not isinstance(case, SequenceCase):
-            return Trial(case, candidate, judge).failure_of(case, level)
-        try:
-            with suppress(Unsupported):
-                judge_sequences(case, candidate, Notes())
-        except Mismatch as failure:
-            return failure
-        return None
+        def failure_of(case: AnyCase, level: Level) -> Mismatch | None:
+            nonlocal candidate
+            if candidate.stopped:
+                candidate = stack.enter_context(closing(load_candidate(candidate.arguments)))
+            try:
+                with suppress(Unsupported), self._guarded():
+                    if isinstance(case, SequenceCase):
+                        judge_sequences(case, candidate, Notes())
+                    elif found := Trial(case, candidate, judge).failure_of(case, level):
+                        raise found
+            except Mismatch as failure:
+                return None if is_broken(candidate) else failure
+            return None
 
-    return failure_of
+        return failure_of
 
 
 def saved(result: Result, path: Path) -> Result:
