@@ -26,6 +26,7 @@ from multikv_conformance.runner.journal import Journal
 from multikv_conformance.runner.watch import key_of
 from multikv_conformance.suite.plugin import WATCH, is_engine
 from multikv_conformance.suite.reach import Reach
+from multikv_conformance.suite.remote import Remotes
 from multikv_conformance.suite.reproducers import with_reproducers
 from multikv_conformance.suite.scratch import scratch_folder
 from multikv_conformance.suite.settings import Settings
@@ -120,15 +121,18 @@ def run_suite(
     require_packages("xdist")  # pytest imports it, and has its own way to fail
     started = time.perf_counter()
     journal = Journal(supervision, timed=not is_engine(settings), before_debugger=before_debugger)
+    facts = versions()
     try:
         with closing(journal), _lasting_folder(supervision) as folder:
-            results, scopes = _results(settings, workers, remote, progress, journal, Path(folder))
+            results, scopes = _results(
+                settings, workers, remote, progress, journal, Path(folder), facts
+            )
     except ProtocolError as error:
         results, scopes = [_broken_engine(settings, error)], []
     results = _shown(
         results, journal, partial(with_reproducers, settings=settings, folder=failures)
     )
-    facts = versions() | {"seed": str(settings.seed), "judge": settings.judge}
+    facts |= {"seed": str(settings.seed), "judge": settings.judge}
     return Run(results, facts, [], time.perf_counter() - started + journal.seconds, scopes)
 
 
@@ -144,6 +148,7 @@ def _results(
     progress: Progress,
     journal: Journal,
     folder: Path,
+    facts: dict[str, str],
 ) -> tuple[list[Result], list[Scope]]:
     with journal.loaded(partial(Worker, settings)) as lister:
         checks, scopes = journal.load(lambda: (lister.checks(), lister.scopes()))
@@ -153,7 +158,7 @@ def _results(
         workers = 0 if remote else _useful_workers(checks)
     places = [_LOCAL if place == "popen" else place for place in (*remote, *["popen"] * workers)]
     if checks and not journal.deaths:
-        _run_checks(reach.settings, places, checks, journal, progress)
+        facts |= _run_checks(reach.settings, places, checks, journal, progress)
     distant = [place for place in places if "popen" not in place.split("//")]
     if not checks or distant == places:
         reach.trace_loading()
@@ -181,18 +186,26 @@ def _shown(
 
 def _run_checks(
     settings: Settings, places: list[str], checks: list[Check], journal: Journal, progress: Progress
-) -> None:
-    """A worker has no terminal. If one comes to a breakpoint, this process runs the rest."""
+) -> dict[str, str]:
+    """Returns the versions in which remote workers differ.
+
+    A worker has no terminal. If one comes to a breakpoint, this process runs the rest.
+    """
     gatherer, workers = _Gatherer(checks, journal, progress), _Workers()
+    remotes = Remotes(checks, settings.traces)
     threads = dict.fromkeys(("OMP_NUM_THREADS", "NUMBA_NUM_THREADS") if places else (), "1")
     with scratch_folder(PYTEST_DISABLE_PLUGIN_AUTOLOAD="1", **threads) as scratch:
-        status = pytest.main(_arguments(settings, places, scratch), plugins=[gatherer, workers])
+        status = pytest.main(
+            _arguments(settings, places, scratch), plugins=[gatherer, workers, remotes]
+        )
         deaths = [death_of(scratch, *lost) for lost in workers.lost]
     journal.deaths += filter(None, deaths)
+    if remotes.error:
+        raise remotes.error
     if gatherer.machine:
         raise MachineError(gatherer.machine)
     if journal.deaths:
-        return
+        return remotes.facts
     if deaths:
         _run_checks(settings, [], checks, journal, progress)
     elif status == pytest.ExitCode.INTERRUPTED and not gatherer.trouble:
@@ -202,6 +215,7 @@ def _run_checks(
         words = " ".join([line[1:].strip() for line in lines if line[:2] == "E "] or lines[-1:])
         blame_machine(words)
         raise MachineError(f"the checks could not be run: {words:.500}")
+    return remotes.facts
 
 
 def _broken_engine(settings: Settings, error: ProtocolError) -> Result:
@@ -225,8 +239,8 @@ def _useful_workers(checks: list[Check]) -> int:
 
 def _arguments(settings: Settings, places: list[str], scratch: Path) -> list[str]:
     arguments = ["--pyargs", f"{__package__}.test_conformance", "--assert=plain", "--capture=no"]
-    # For a remote worker, xdist refuses an argument that is a path by itself.
-    arguments += [f"-c{os.devnull}", f"--rootdir={Path(__file__).parent}", "--noconftest"]
+    # A remote worker has none of our paths, and xdist refuses an argument that is one by itself.
+    arguments += [f"-c{os.devnull}", "--noconftest"]
     arguments += ["-p", f"{__package__}.plugin", "-p", "xdist.plugin"]
     # A `Watch` does the work of the first three. The last would slow each worker's exit.
     for plugin in (

@@ -1,6 +1,7 @@
 """The suite's one test function. The plug-in gives it every check of every backend."""
 
 from functools import partial
+from pathlib import Path
 
 import pytest
 
@@ -14,8 +15,13 @@ from multikv_conformance.suite.worker import Worker
 def test_conformance(
     check: Check, worker: Worker, watch: Watch, request: pytest.FixtureRequest
 ) -> None:
+    def send(path: Path, lines: str) -> None:
+        request.node.user_properties.append(("trace", (path.name, lines)))
+
+    is_remote = "remote" in getattr(request.config, "workerinput", ())
+    run = partial(worker.run, check, send) if is_remote else partial(worker.run, check)
     try:
-        result = watch.result(check.blank, partial(worker.run, check))
+        result = watch.result(check.blank, run)
     except MachineError as error:
         request.node.user_properties.append(("machine", str(error)))
         request.session.shouldstop = str(error)

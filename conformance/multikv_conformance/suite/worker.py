@@ -3,6 +3,7 @@
 import json
 import re
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property
 from os import PathLike
@@ -12,6 +13,7 @@ from zlib import crc32
 from multikv_conformance.backends.loading import load_candidate
 from multikv_conformance.files import write_atomically
 from multikv_conformance.runner.check import Check
+from multikv_conformance.runner.device import is_broken
 from multikv_conformance.suite.selection import Selection, matches
 from multikv_conformance.suite.settings import Settings
 from multikv_conformance.verdict.results import Result, Scope, blocked_by
@@ -47,7 +49,7 @@ class Worker:
         declared = {c.name: getattr(c.backend.part, "source", None) for c in self._candidates}
         return {n: Path(s).resolve() for n, s in declared.items() if isinstance(s, str | PathLike)}
 
-    def run(self, check: Check) -> Result:
+    def run(self, check: Check, write: Callable[[Path, str], None] = write_atomically) -> Result:
         candidate, blank, settings = check.candidate, check.blank, self._settings
         if settings.exit_first and (
             self._failed or (self._shared and any(self._shared.glob("failed-*")))
@@ -64,10 +66,11 @@ class Worker:
         listed = [why for glob, why in settings.known.items() if matches(check.case, glob)]
         lines: list[str] | None = [] if settings.traces and check.level == "allocate" else None
         result = check.result(settings.judge, shrinks=is_shown and not listed, lines=lines)
+        broke = is_broken(candidate)
         if settings.traces and lines:
             name = re.sub(r"[^\w.]+", "-", f"{blank.backend:.60} {check.row:.60} {check.name}")
-            write_atomically(Path(settings.traces, f"{check.order}-{name}.jsonl"), "".join(lines))
-        if listed and result.status != "skipped" and not candidate.stopped:
+            write(Path(settings.traces, f"{check.order}-{name}.jsonl"), "".join(lines))
+        if listed and result.status != "skipped" and not (candidate.stopped or broke):
             return replace(result, status="known" if result.finding else "fixed", reason=listed[0])
         if result.status == "failed":
             self._failed.add((candidate.name, check.row, check.level))
