@@ -15,6 +15,7 @@ from multikv_conformance.traits import Traits
 from multikv_conformance.verdict.finding import Finding, Mismatch
 from multikv_conformance.verdict.serving import Service
 from multikv_contract import Index, Step, Store, Unsupported
+from multikv_models.products import asked_products
 from multikv_reference.store import RowStore
 
 _KERNEL_RULE = (
@@ -50,6 +51,7 @@ class ServedStore(Relay):
         self._own, self._open, self._memory, self._traits = own, reference, memory, traits
         self._names = {entry.slot: entry.name for entry in index.entries}
         self.operations = own_operations(own)
+        self._products = nullcontext if type(own) is RowStore else asked_products
         self.fuses = "convolve" in self.operations
         self.calls: Counter[Service] = Counter()
         self._last: dict[str, dict[str, Service]] = {}
@@ -89,7 +91,7 @@ class ServedStore(Relay):
         if not hasattr(self._own, operation):
             return self._by_reference(operation, arguments), Service(operation, False)
         try:
-            with self._watched(operation, name):
+            with self._watched(operation, name), self._products():
                 result = getattr(self._own, operation)(*arguments)
         except Exception as error:
             if kernel := self._kernel:

@@ -9,6 +9,7 @@ from multikv_conformance.runner.planned import Planned
 from multikv_conformance.verdict.finding import Inapplicable, Mismatch
 from multikv_conformance.verdict.serving import note_calls
 from multikv_contract import Level, Unsupported
+from multikv_models.products import exact_products
 
 
 @contextmanager
@@ -17,7 +18,8 @@ def opened(trial: Planned, level: Level, open_store: Opener | None = None) -> It
     case, backend = trial.case, trial.candidate.backend
     dirty = DirtyStore(backend, case.topology, case.options, trial.plan, backend.traits, open_store)
     try:
-        yield dirty
+        with exact_products():
+            yield dirty
     except Mismatch as failure:
         if lines := tuple(dirty.served.servers(failure.finding.subject)):
             named = located(failure, (*lines, *failure.finding.changes))

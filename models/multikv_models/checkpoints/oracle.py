@@ -13,6 +13,7 @@ from transformers import AutoModel, logging
 from multikv_models.checkpoints import Checkpoint
 from multikv_models.forward.config import family_config, require_newest
 from multikv_models.forward.weights import seed_weights
+from multikv_models.products import exact_products
 
 _TOPK = torch.topk
 
@@ -30,6 +31,7 @@ class Oracle(nn.Module):
         seed_weights(self, checkpoint.seed, config.num_hidden_layers)
         self.eval()
 
+    @exact_products()
     def forward(self, tokens: Sequence[int]) -> Tensor:
         """The logits of every position: [tokens, vocabulary]."""
         verbosity = logging.get_verbosity()

@@ -27,6 +27,7 @@ from multikv_models.forward.weights import seed_weights
 from multikv_models.miniatures import VOCABULARY, awkward
 from multikv_models.own.config import model_types
 from multikv_models.own.narrow import narrow
+from multikv_models.products import exact_products
 
 _BLOCKS = (4, 6, 12, 3)
 _SEEDS = 4
@@ -42,7 +43,7 @@ class OwnModel:
     """
 
     def __init__(self, fields: Mapping[str, Any], tolerance: float) -> None:
-        with quietly(), offline(), failing_as("transformers fails to run it"):
+        with quietly(), offline(), exact_products(), failing_as("transformers fails to run it"):
             config = _narrowed(text_config(fields))
             for seed in range(_SEEDS):
                 error = self._seeded(config, seed)

@@ -13,6 +13,7 @@ from multikv_conformance.backends.protocol.fields import Field
 from multikv_conformance.measures import pools_of
 from multikv_conformance.memory import MOST_FILLED, shared_pool
 from multikv_contract import Backend, BadInput, Plan, Step, Store, Topology, Unsupported
+from multikv_models.products import asked_products
 from multikv_reference import ReferenceBackend
 
 
@@ -61,7 +62,7 @@ class WithReference:
     def _call(self, operation: str, *arguments: Any, **named: Any) -> Any:
         pool = self._pool
         if hasattr(pool.store, operation):
-            with suppress(Unsupported):
+            with suppress(Unsupported), asked_products():
                 result = getattr(pool.store, operation)(*arguments, **named)
                 self.took_part = True
                 return result

@@ -36,6 +36,7 @@ from multikv_contract import (
 )
 from multikv_contract.limits import MAX_EVENT_TOKENS, MAX_TABLE_CELLS
 from multikv_models.miniatures import MINIATURES
+from multikv_models.products import exact_products
 from multikv_reference.sizes import head_width, heads
 from multikv_reference.tables import first_seen
 
@@ -177,7 +178,7 @@ class ServedStore:
         if step.padding:
             raise BadInput(f"expected none before a forward, got {step.padding}", "step.padding")
         store = WithReference(pool, step)
-        with torch.no_grad():
+        with torch.no_grad(), exact_products():
             *layers, logits = self._model().outputs(chunks, step, pool.names, cast(Store, store))
         if not store.took_part:
             raise Unsupported("the reference served every call")
