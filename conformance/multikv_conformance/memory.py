@@ -3,22 +3,47 @@
 import mmap
 import os
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 from typing import IO
 
 import torch
 from torch import Tensor
 
+from multikv_contract import Unsupported
+
 MOST_FILLED = 2**28
 
 
 def new_pool(size: int, byte: int, device: str) -> Tensor:
     """`size` times `byte`; or a huge pool of zeros, of which only the touched pages cost memory."""
-    if size <= MOST_FILLED or device != "cpu":
+    if device != "cpu":
+        return _on_device(size, byte, device)
+    if size <= MOST_FILLED:
         return torch.full((size,), byte, dtype=torch.uint8, device=device)
     with _nameless_file() as file:
         file.truncate(size)
         return _mapped(file)
+
+
+def _on_device(size: int, byte: int, device: str) -> Tensor:
+    if size > MOST_FILLED and (free := free_bytes(device)) is not None and size > free:
+        raise Unsupported(f"the pool takes {size / 2**30:.1f} GiB, and {device} has less free")
+    try:
+        return torch.full((size,), byte, dtype=torch.uint8, device=device)
+    except (AssertionError, RuntimeError):
+        if device.startswith("cuda") and not torch.cuda.device_count():
+            raise Unsupported(f"the store is on {device}, and there is no GPU") from None
+        raise
+
+
+def free_bytes(device: str) -> int | None:
+    """Of a GPU; None for any other device, and for one that is not there."""
+    if device.startswith("cuda"):
+        with suppress(AssertionError, RuntimeError):
+            torch.cuda.empty_cache()
+            return torch.cuda.mem_get_info(device)[0]
+    return None
 
 
 def share_pool(pool: Tensor, path: Path) -> None:

@@ -8,6 +8,7 @@ import torch
 from multikv_conformance.judges.overlap import first_overlap
 from multikv_conformance.judges.tags import key_dim
 from multikv_conformance.machine import blame_machine
+from multikv_conformance.memory import new_pool
 from multikv_conformance.verdict.finding import Inapplicable, mismatch
 from multikv_contract import (
     Backend,
@@ -89,7 +90,7 @@ def _call(store: Store, operation: str, slot: object, ones: torch.Tensor) -> Non
 
 
 def _open(backend: Backend, topology: Topology, plan: Plan, size: int) -> Store:
-    memory = torch.zeros(size, dtype=torch.uint8, device=backend.device)
+    memory = new_pool(size, 0, backend.device)
     return backend.store(topology, plan, backend.index(topology, plan), memory)
 
 

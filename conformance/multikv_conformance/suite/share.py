@@ -14,6 +14,7 @@ from multikv_conformance.cases.buckets import (
     EVERY_RESIZING,
     HARD_TO_PACK,
 )
+from multikv_conformance.cases.far import HALF_AS_FAR, LAST_BLOCKS_FIRST
 from multikv_conformance.cases.keys import KEYED, LONG_BLOCK, LONG_KEYS, WEAK_KEYS
 from multikv_conformance.cases.large import LONG, MANY, VAST, VAST_MAX_LEN
 from multikv_conformance.cases.limits import LIMITS
@@ -48,6 +49,7 @@ _RULES = (
     Named(EQUAL_PAGES, "vllm", "block"),
     Named(HARD_TO_PACK, "optimal", options={"max_groups": 5}),
 )
+_PLENTY = 48 * 2**30  # over four times the pool of FAR_APART
 SHALLOW = [miniature.topology for miniature in MINIATURES.values() if not miniature.deep]
 
 
@@ -58,8 +60,7 @@ def named_cases(candidate: Candidate, thorough: bool, level: Level) -> Iterator[
             yield from _inside(promoted, candidate)
         if "vllm" not in candidate.policies:
             yield from usual(PROMOTED, candidate, scenario="chunked-prefill")
-        requests = 2 if "state_slots" in candidate.limits else 1  # it runs two short ones
-        yield from usual(FAR_APART, candidate, scenario="chunked-prefill", requests=requests)
+        yield from _far_apart(candidate, level)
     for story in ("fork", "mixed")[candidate.is_slow(level) :] if level == "store" else ():
         yield from usual(SCALED, candidate, scenario=story)
     if level == "store" and candidate.backend.traits.interpreted:
@@ -96,6 +97,18 @@ def named_cases(candidate: Candidate, thorough: bool, level: Level) -> Iterator[
             yield from usual(even, candidate, scenario=story, label=f"{story}-equal")
     for named in _RULES if level == "plan" else ():
         yield from _inside(named, candidate)
+
+
+def _far_apart(candidate: Candidate, level: Level) -> list[Named]:
+    """A device gets the whole pool only if it has plenty to spare."""
+    requests = 2 if "state_slots" in candidate.limits else 1  # it runs two short ones
+    if level != "store" or (device := candidate.backend.device) == "cpu":
+        return usual(FAR_APART, candidate, scenario="chunked-prefill", requests=requests)
+    from multikv_conformance.memory import free_bytes
+
+    topology = FAR_APART if (free_bytes(device) or 0) >= _PLENTY else HALF_AS_FAR
+    story = {"scenario": LAST_BLOCKS_FIRST, "label": "chunked-prefill"}
+    return usual(topology, candidate, **story, requests=requests)
 
 
 def swept_cases(candidate: Candidate, level: Level) -> Iterator[tuple[str, list[Named]]]:
