@@ -92,6 +92,27 @@ def test_torch_s_own_graph_outlives_the_longest_request(triton_backend):
     step({"long": 1, "c": 1}, replayed)
 
 
+def test_torch_s_own_graph_serves_as_many_rows_of_other_requests(triton_backend):
+    twins = Twins(triton_backend, latent(), latent("compressed", tokens_per_row=2))
+    raw, compressed = map(twins.slot, twins.caches)
+    rows = torch.randn(2, 24, device=twins.device)
+
+    def work(store, rows):
+        store.write(compressed, store.pool(raw, rows, Pooling(2)))
+        store.write(raw, rows)
+
+    skip_to(twins, {"a": 10, "b": 9})
+    twins.begin({"a": 1, "b": 1})
+    work(twins.reference, rows.cpu())
+    work(twins.store, rows)
+    replay = capture(lambda: work(twins.store, rows), twins.device)
+    for _ in range(3):
+        twins.begin({"a": 1, "b": 1})
+        work(twins.reference, rows.normal_().cpu())
+        replay()
+        twins.assert_same_bytes()
+
+
 def _attend(store, slot, tokens):
     return store.attend(torch.ones(tokens, 1, 24), [Reading(slot("latent"))], 1.0)
 
@@ -169,7 +190,7 @@ def test_a_graph_of_drafts_has_an_entry_for_each_row_and_run_that_could_end(grap
     skip_to(twins, {"a": 25, "b": 2})
     decode = DecodeGraph(twins.store, run, requests=2, tokens=3, longest=40)
     twins.assert_same_bytes()
-    for names in "ab", "ba", "c", "ac":
+    for names in "ab", "ba", "c", "ac", "ba":
         twins.begin(dict.fromkeys(names, 3))
         spans = list(zip(twins.step.starts, twins.step.ends, strict=True))
         rows, queries = twins.new_rows("latent"), torch.randn(twins.tokens, 2, 24)
