@@ -3,16 +3,17 @@
 import os
 import subprocess
 import sys
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 from types import SimpleNamespace
+from unittest.mock import Mock, patch
 
 import pytest
 import torch
 from twins import Twins, kv, state
 
-from multikv_contract import BadInput, Pooling, Reading, Unsupported
-from multikv_optimized import OptimizedBackend, paths
+from multikv_contract import BadInput, Chunk, Options, Pooling, Reading, Unsupported
+from multikv_optimized import DecodeGraph, OptimizedBackend, paths
 
 
 def python(*arguments, **variables):
@@ -78,22 +79,51 @@ def test_a_gpu_that_is_too_old_is_refused_by_name(monkeypatch):
         OptimizedBackend().store(None, plan, None, memory)
 
 
-def test_a_kernel_is_launched_on_the_gpu_of_its_tensors(monkeypatch):
+@pytest.mark.parametrize("name", ["glm-miniature", "qwen-miniature", "deepseek-miniature"])
+def test_a_decode_on_a_second_gpu_is_captured_there_and_never_waits(name, monkeypatch):
+    """The stand-in refuses a launch whose tensors are not on the current device."""
     pytest.importorskip("triton")
-    from multikv_optimized.kernels.gpu import rows, runtime
+    pytest.importorskip("transformers", "5.27")
+    from gpu.standin.backend import StandIn, queueing
 
-    current, launched_on = ["cuda:0"], []
+    from multikv_models.forward.model import MiniatureModel
+    from multikv_models.miniatures import MINIATURES
+
+    topology, model = MINIATURES[name].topology, MiniatureModel(MINIATURES[name])
+    graph, streams = Mock(), []
+    monkeypatch.setattr(torch.cuda, "CUDAGraph", lambda: graph)
+    monkeypatch.setattr(torch.cuda, "Stream", lambda: torch.cuda.current_device())
 
     @contextmanager
-    def device(chosen):
-        current.append(chosen)
-        yield
-        current.pop()
+    def capture(_, stream):
+        streams.append(stream)
+        with patch("multikv_optimized.kernels.gpu.staging.capturing", lambda: True):
+            yield
 
-    monkeypatch.setattr(torch.cuda, "device", device)
-    with runtime.intercepted(lambda _: launched_on.append(current[-1])):
-        rows.copy(1, memory=SimpleNamespace(is_cuda=True, device="cuda:1"))
-    assert (launched_on, current) == (["cuda:1"], ["cuda:0"])
+    def zero_results(launch):
+        for result in set(launch.kernel.writes) - {"data", "slots"}:
+            launch.arguments[result].zero_()
+
+    monkeypatch.setattr(torch.cuda, "graph", capture)
+    monkeypatch.setattr(StandIn, "listeners", [zero_results])
+    options = Options(policy="published", layout="pools", memory_bytes=1 << 18, max_len=48)
+    with closing(StandIn()) as backend:
+        plan = backend.plan(topology, options)
+        allocator, index = backend.allocator(plan, options), backend.index(topology, plan)
+        pool = torch.empty(options.memory_bytes, dtype=torch.uint8, device="cuda:1")
+        store = OptimizedBackend.store(backend, topology, plan, index, pool)
+        tokens = torch.zeros(2, 1, dtype=torch.int64, device="cuda:1")
+        model.to("cuda:1")
+        allocator.admit("a", [5])
+        step = allocator.step([Chunk("a", (5,))])
+        with queueing("a decode"):
+            decode = DecodeGraph(
+                store, lambda at: model.decode(tokens, at, 48, index, store), requests=2, longest=48
+            )
+            store.begin(step)
+            logits = decode.replay()
+        assert (streams, graph.replay.call_count, str(logits.device)) == ([1], 1, "cuda:1")
+        assert torch.cuda.current_device() == 0
 
 
 def test_threads_share_every_operation(numba_backend, monkeypatch):
