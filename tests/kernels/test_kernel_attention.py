@@ -63,6 +63,17 @@ def test_queries_may_be_narrow(backend, pages, dtype):
     agree(found, twins.reference.attend(queries.float(), readings, 0.2), 2e-5)
 
 
+@pytest.mark.parametrize("dtype", ["float8_e4m3fn", "float8_e5m2"])
+@pytest.mark.parametrize("dim", [256, 259])
+def test_a_lone_row_of_every_fp8_number_is_attended_exactly(numba_backend, dtype, dim):
+    twins = Twins(numba_backend, kv(dtype=dtype, heads=1, key_dim=16, value_dim=dim))
+    twins.begin({"a": 1})
+    values = torch.arange(dim).to(torch.uint8).view(getattr(torch, dtype))
+    twins.store.write(twins.slot("kv"), torch.cat((torch.ones(16).to(values), values))[None])
+    found = twins.store.attend(torch.ones(1, 1, 16), [Reading(twins.slot("kv"))], 1)
+    torch.testing.assert_close(found[0, 0], values.float(), atol=0, rtol=0, equal_nan=True)
+
+
 def test_one_softmax_spans_a_window_and_a_selection(backend):
     twins = Twins(
         backend,

@@ -101,3 +101,27 @@ def test_a_state_is_rounded_only_when_it_is_saved(backend, dtype):
         still, beta = torch.zeros(twins.tokens, 2, 1), torch.ones(twins.tokens, 2)
         twins.call("delta", twins.slot("state"), 0, keys.roll(1, 2), keys, values, still, beta)
     twins.assert_same_bytes()
+
+
+@pytest.mark.parametrize("decays", [1, 5])
+def test_a_huge_state_outlasts_decays_whose_product_underflows(numba_backend, decays):
+    twins = Twins(numba_backend, state(((1, 5, 3), "float32")))
+    twins.begin({"a": 12})
+    queries, keys, values, log_decay, beta = delta_inputs(12, 1, 5, 3, decays, steepness=0)
+    values[5], beta[5], beta[6:], log_decay[6:, :, -1] = 1e37, 1, 0, -19
+    queries[..., :-1] = 0
+    found, expected = twins.both(
+        "delta", twins.slot("state"), 0, queries, keys, values, log_decay, beta
+    )
+    torch.testing.assert_close(found[6:], expected[6:], atol=0, rtol=1e-4)
+
+
+@pytest.mark.parametrize("decays", [1, 5])
+def test_a_nan_reaches_no_earlier_token_and_no_other_request(numba_backend, decays):
+    twins = Twins(numba_backend, state(((1, 5, 3), "float32")))
+    for poisoned in range(5):
+        twins.begin({"abcde"[poisoned]: 6, "z": 7})
+        inputs = delta_inputs(13, 1, 5, 3, decays)
+        inputs[poisoned][4] = torch.nan
+        found, expected = twins.both("delta", twins.slot("state"), 0, *inputs)
+        torch.testing.assert_close(found, expected, atol=2e-5, rtol=2e-5, equal_nan=True)

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from multikv_optimized.kernels.cpu.lanes import query_max, query_sum
 from multikv_optimized.kernels.cpu.native import inline, kernel
 from multikv_optimized.kernels.cpu.pages import Pages, interleave, list_rows, row_address, unpack
 from multikv_optimized.kernels.cpu.products import ROW_UNIT, TILE_ROWS
@@ -29,8 +30,6 @@ from multikv_optimized.kernels.cpu.vectors import (
     load,
     longs,
     multiply,
-    query_max,
-    query_sum,
     round_up,
     splat,
     store,
@@ -60,9 +59,12 @@ class Attend(NamedTuple):
     splits: int
     tile_rows: int
     band: int  # the queries that the routines take at once
-    unpacks: int  # whether rows are decoded into scratch first; the routines then take float32
+    unpacks: int  # whether rows are decoded into scratch first
+    gain: float  # what that decoding leaves out of each value
     score: int
     mix: int
+    deal: int  # 0 unless the routines take columns dealt
+    undeal: int
     sums: Floats  # [splits, tokens, query heads, value_dim]
     norms: Floats  # [splits, tokens, query heads, 2]: the peak score, and the sum of the weights
     scratch: int
@@ -124,7 +126,7 @@ def _hide_unseen(
 
 
 @inline
-def _soften(scores: Any, count: int, norms: Any, at: int, fading: Any) -> None:
+def _soften(scores: Any, count: int, norms: Any, at: int, fading: Any, gain: Any) -> None:
     """Turns a quad's scores into weights, and brings its peak and its sum up to date."""
     old_peak = peak = load(norms, at)
     for place in range(0, count * QUAD, LANES):
@@ -134,7 +136,7 @@ def _soften(scores: Any, count: int, norms: Any, at: int, fading: Any) -> None:
     total = multiply(load(norms, at + LANES), fade)
     for place in range(0, count * QUAD, LANES):
         weights = exp(subtract(load(scores, place), peak))
-        store(scores, place, weights)
+        store(scores, place, multiply(weights, gain))
         total = add(total, weights)
     store(norms, at, peak)
     store(norms, at + LANES, total)
@@ -164,7 +166,7 @@ def attend(record: Any, worker: int, workers: int) -> None:
         clear_bytes(unpacked, a.tile_rows * unpacked_stride)
         for number in range(TILE_ROWS):
             unpacked_rows[number] = unpacked + number * unpacked_stride
-    scale = splat(a.scale)
+    scale, gain = splat(a.scale), splat(a.gain)
 
     tasks = a.num_tiles * a.splits
     for task in range(worker, tasks, workers):
@@ -183,6 +185,8 @@ def attend(record: Any, worker: int, workers: int) -> None:
                 place = (token + query // a.group) * query_heads + head * a.group + query % a.group
                 source = address_of(a.queries, place * a.key_dim)
                 interleave(queries, head * padded + query, key_width, source, a.key_dim)
+        if a.deal:
+            call(a.deal, address_of(queries, 0), heads * padded * key_width)
 
         coming = _list_tile(a, token, chunk, begin, end, ahead)
         for first in range(begin, end, a.tile_rows):
@@ -227,10 +231,12 @@ def attend(record: Any, worker: int, workers: int) -> None:
                         if ragged:
                             _hide_unseen(a, own, token, query + member, live, first, count)
                         fade = floats(address_of(fading, member // QUAD * LANES))
-                        _soften(own, rounded, norms, (at + member) // QUAD * 2 * LANES, fade)
+                        _soften(own, rounded, norms, (at + member) // QUAD * 2 * LANES, fade, gain)
                     total = address_of(sums, at * value_width)
                     call(a.mix, total, out, value_width, listed, values_at, count, fetch, fades)
 
+        if a.undeal:
+            call(a.undeal, address_of(sums, 0), heads * padded * value_width)
         for head in range(heads):
             for query in range(live):
                 quad, lane = (head * padded + query) // QUAD, query % QUAD

@@ -25,6 +25,13 @@ from multikv_optimized.kernels.cpu.vectors import (
 )
 from multikv_optimized.kernels.floats import LAYOUTS
 
+HALF_GAINS = (
+    {torch.float16: 1.0, torch.float8_e5m2: 1.0, torch.float8_e4m3fn: 256.0}
+    if "+f16c" in FEATURES
+    else {}
+)
+"""Each number of these dtypes is a float16 times a gain, and this CPU widens a float16 at once."""
+
 
 def stored(dtype: torch.dtype, lanes: int) -> Value:
     """The LLVM type of this many numbers as a page holds them."""
@@ -41,8 +48,12 @@ def decode(builder: Builder, bits: Value, dtype: torch.dtype) -> Value:
         return (builder.sitofp if dtype.is_signed else builder.uitofp)(bits, singles)
     if dtype == torch.bfloat16:
         return builder.bitcast(builder.shl(builder.zext(bits, words), filled(words, 16)), singles)
-    if "+f16c" in FEATURES:
-        return _decode_through_half(builder, bits, dtype)
+    if dtype in HALF_GAINS:
+        halves = builder.bitcast(
+            _to_half(builder, bits, dtype), ir.VectorType(ir.HalfType(), lanes)
+        )
+        result, gain = builder.fpext(halves, singles), HALF_GAINS[dtype]
+        return result if gain == 1 else builder.fmul(result, filled(singles, gain))
 
     mantissa, bias, _, special = LAYOUTS[dtype]
     sign_bit = 8 * dtype.itemsize - 1
@@ -60,20 +71,17 @@ def decode(builder: Builder, bits: Value, dtype: torch.dtype) -> Value:
     return builder.bitcast(builder.or_(result, sign), singles)
 
 
-def _decode_through_half(builder: Builder, bits: Value, dtype: torch.dtype) -> Value:
-    """Both kinds of fp8 fit in a float16, which this CPU converts in one instruction."""
-    lanes = bits.type.count
-    shorts, singles = ir.VectorType(ir.IntType(16), lanes), ir.VectorType(FLOAT, lanes)
+def _to_half(builder: Builder, bits: Value, dtype: torch.dtype) -> Value:
+    shorts = stored(torch.float16, bits.type.count)
+    if dtype == torch.float16:
+        return bits
     if dtype == torch.float8_e5m2:
-        bits = builder.shl(builder.zext(bits, shorts), filled(shorts, 8))
-    elif dtype == torch.float8_e4m3fn:
-        # Sign extension leaves the sign in the top two bits. Adding 1 to the magnitude flips the
-        # second only for a NaN, which is when the float16's exponent must be all ones.
-        bits = builder.shl(builder.sext(bits, shorts), filled(shorts, 7))
-        flip = builder.and_(builder.add(bits, filled(shorts, 0x80)), filled(shorts, 0x4000))
-        bits = builder.xor(bits, flip)
-    result = builder.fpext(builder.bitcast(bits, ir.VectorType(ir.HalfType(), lanes)), singles)
-    return builder.fmul(result, filled(singles, 256.0)) if dtype == torch.float8_e4m3fn else result
+        return builder.shl(builder.zext(bits, shorts), filled(shorts, 8))
+    # Sign extension leaves the sign in the top two bits. Adding 1 to the magnitude flips the
+    # second only for a NaN, which is when the float16's exponent must be all ones.
+    bits = builder.shl(builder.sext(bits, shorts), filled(shorts, 7))
+    flip = builder.and_(builder.add(bits, filled(shorts, 0x80)), filled(shorts, 0x4000))
+    return builder.xor(bits, flip)
 
 
 def encode(builder: Builder, numbers: Value, dtype: torch.dtype) -> Value:
@@ -112,6 +120,8 @@ def encode(builder: Builder, numbers: Value, dtype: torch.dtype) -> Value:
 def _conversion(source: torch.dtype, target: torch.dtype) -> Callable[[Builder, Value], Value]:
     if target == torch.float32:
         return lambda builder, bits: decode(builder, bits, source)
+    if source.itemsize == 1 and target == torch.float16:
+        return lambda builder, bits: _to_half(builder, bits, source)
     if source == torch.float32:
         return lambda builder, numbers: encode(builder, numbers, target)
     name = "trunc" if source == torch.int64 else "sext" if source.is_signed else "zext"
@@ -120,7 +130,10 @@ def _conversion(source: torch.dtype, target: torch.dtype) -> Callable[[Builder, 
 
 @cache
 def converter(source: torch.dtype, target: torch.dtype) -> int:
-    """A routine `(target, source, count)`. Unless they are equal, one dtype is float32 or int64."""
+    """A routine `(target, source, count)`. Unless they are equal, one dtype is float32 or int64.
+
+    It also takes fp8 to float16, and then leaves out the gain.
+    """
 
     def emit(builder: Builder, to: Value, start: Value, count: Value) -> None:
         if source == target:  # memcpy can fill a long row's lines without reading them first

@@ -12,15 +12,25 @@ from multikv_contract import BadInput, Pooling, Selection
 from multikv_optimized.kernels import batch as recipes
 from multikv_optimized.kernels.batch import Batch, Recipe
 from multikv_optimized.kernels.cpu import attend, history, rows, select, states
-from multikv_optimized.kernels.cpu.codec import converter
+from multikv_optimized.kernels.cpu.codec import HALF_GAINS, converter
 from multikv_optimized.kernels.cpu.native import workers_for
-from multikv_optimized.kernels.cpu.products import BANDS, ROW_UNIT, TILE_ROWS, Band, mixer, scorer
+from multikv_optimized.kernels.cpu.products import (
+    BANDS,
+    ROW_UNIT,
+    TILE_ROWS,
+    Band,
+    Form,
+    dealer,
+    mixer,
+    scorer,
+)
+from multikv_optimized.kernels.cpu.recurrence import GROUP, STRIP, advancer, preparer
 from multikv_optimized.kernels.cpu.vectors import LANES, PAIRS, QUAD
 from multikv_optimized.kernels.geometry import Retention, Rows, States
 from multikv_optimized.kernels.protocol import Move
 from multikv_optimized.sizes import ceil_div
 
-_TILE_BYTES = 192 << 10
+_TILE_BYTES = (192 if LANES == 16 else 96) << 10
 """A tile of rows and the next must fit the second-level cache."""
 _TILE_QUERIES = 64
 """In a prefill, about this many queries of one head share each tile of rows."""
@@ -63,6 +73,21 @@ def _unpacks(cache: Rows, queries: int, band: Band, *dims: int) -> bool:
     """Whether to decode rows once into scratch, and not again for every band of queries."""
     bands = 8 if cache.dtype in (torch.float32, torch.bfloat16) else 1
     return any(dim % LANES for dim in dims) or queries > bands * band.queries
+
+
+def _intake(
+    cache: Rows, queries: int, band: Band, pairable: bool, *dims: int
+) -> tuple[bool, torch.dtype, Form]:
+    """Whether attention unpacks rows, and the dtype and form in which its products take them."""
+    if LANES == 8:  # few registers: the products can spare one instruction for a vector, no more
+        if cache.dtype == torch.bfloat16 and not any(dim % (2 * LANES) for dim in dims):
+            return False, cache.dtype, "dealt"
+        if cache.dtype in HALF_GAINS:
+            ragged = any(dim % LANES for dim in dims)
+            return ragged or cache.dtype != torch.float16, torch.float16, "plain"
+    if _unpacks(cache, queries, band, *dims):
+        return True, torch.float32, "plain"
+    return False, cache.dtype, "paired" if pairable and cache.dtype == torch.bfloat16 else "plain"
 
 
 class NumbaKernels:
@@ -124,7 +149,7 @@ class NumbaKernels:
             *(queries.data_ptr(), weights.data_ptr(), tokens, heads, dim),
             self._at(recipes.token_places),
             self._at(recipes.visible_rows, cache.retention),
-            *(unpacks, scorer(torch.float32 if unpacks else cache.dtype, BANDS[-1], False)),
+            *(unpacks, scorer(torch.float32 if unpacks else cache.dtype, BANDS[-1], "plain")),
             *(out.rows.shape[1], out.rows.data_ptr(), out.counts.data_ptr()),
             *self._scratch(workers, select.scratch_bytes(heads, dim, longest)),
         )
@@ -160,25 +185,26 @@ class NumbaKernels:
                 selected = chosen.rows.data_ptr(), chosen.counts.data_ptr(), chosen.rows.shape[1]
             sharing = tile_tokens * group
             band = _band(sharing)
-            unpacks = _unpacks(cache, sharing, band, key_dim, value_dim)
-            dtype = torch.float32 if unpacks else cache.dtype
-            paired = pairable and dtype == torch.bfloat16
+            unpacks, dtype, form = _intake(cache, sharing, band, pairable, key_dim, value_dim)
+            paired = form == "paired"
+            gain = HALF_GAINS[cache.dtype] if unpacks and dtype == torch.float16 else 1.0
             asked = queries if paired else queries.float()
             skipped = 4 * number * splits * tokens * heads
             room = attend.scratch_bytes(cache.heads, sharing, band.queries, key_dim, value_dim)
             attend.attend(
                 workers,
-                *self._pages(cache),
+                *self._pages(cache, dtype if unpacks else torch.float32),
                 *(asked.data_ptr(), tokens, group, key_dim // 2 if paired else key_dim, value_dim),
                 key_dim * cache.dtype.itemsize if cache.value_dim else 0,
-                scale,
+                scale * gain,
                 self._at(recipes.token_tiles, tile_tokens),
                 len(self._batch[recipes.token_tiles, tile_tokens]),
                 tile_tokens,
                 self._at(recipes.visible_rows, cache.retention),
                 *selected,
-                *(splits, _tile_rows(cache), band.queries, unpacks),
-                *(scorer(dtype, band, paired), mixer(dtype, band)),
+                *(splits, _tile_rows(cache), band.queries, unpacks, gain),
+                *(scorer(dtype, band, form), mixer(dtype, band, form)),
+                *((dealer(False), dealer(True)) if form == "dealt" else (0, 0)),
                 *(sums.data_ptr() + skipped * value_dim, norms.data_ptr() + skipped * 2),
                 *self._scratch(workers, room),
             )
@@ -235,7 +261,9 @@ class NumbaKernels:
             *self._state(state, torch.float32),
             *(heads, key_dim, value_dim, log_decay.shape[2]),
             state.transposed,
-            state.dtype == torch.float32 and value_dim % states.STRIP == 0 and not state.transposed,
+            state.dtype == torch.float32 and value_dim % STRIP == 0 and not state.transposed,
+            *(preparer(1), advancer(1)),
+            *((preparer(GROUP), advancer(GROUP)) if self._batch.longest_chunk >= GROUP else (0, 0)),
             *(tensor.data_ptr() for tensor in (queries, keys, values, log_decay, beta, out)),
             *self._scratch(workers, states.delta_scratch_bytes(key_dim, value_dim)),
         )
@@ -244,12 +272,12 @@ class NumbaKernels:
         address: int = self._batch[_address, recipe]
         return address
 
-    def _pages(self, cache: Rows) -> tuple[int, ...]:
+    def _pages(self, cache: Rows, wide: torch.dtype = torch.float32) -> tuple[int, ...]:
         table = recipes.table_of(cache)
         return (
             *(cache.data.data_ptr(), cache.block_rows, cache.block_stride, cache.row_stride),
             *(cache.head_stride, cache.heads, cache.head_width, cache.dtype.itemsize),
-            converter(cache.dtype, torch.float32),
+            converter(cache.dtype, wide),
             *(self._at(*table), self._batch[table].shape[1]),
         )
 

@@ -3,25 +3,29 @@
 Both take a *band* of one or more quads of queries and a list of row addresses, decode the rows as
 they load them, and drive a stream. Queries and sums stand quad after quad, each interleaved vector
 by vector. A quad's scores stand row after row, and take the room of TILE_ROWS rows.
+
+Rows of bfloat16 may be *dealt*: a vector of their pairs gives the even columns by a shift and the
+odd ones by a mask, which is half the work of widening them in order. Queries and sums then have
+the even columns of each two vectors first.
 """
 
 # numba's type stubs are incomplete.
 # mypy: disable-error-code="no-untyped-call"
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
 from functools import cache
 from itertools import product
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
-from numba.core import cgutils
+from llvmlite import ir
 
 from multikv_optimized.kernels.cpu.codec import decode, stored
+from multikv_optimized.kernels.cpu.lanes import lane_sums
 from multikv_optimized.kernels.cpu.native import routine
 from multikv_optimized.kernels.cpu.stream import prefetching
 from multikv_optimized.kernels.cpu.vectors import (
-    FLOAT,
+    BYTE,
     LANES,
     LONG,
     QUAD,
@@ -29,12 +33,13 @@ from multikv_optimized.kernels.cpu.vectors import (
     Builder,
     Value,
     filled,
+    loop,
     multiply_add,
     multiply_add_pairs,
     offset_by,
     read_at,
     shuffle,
-    splat,
+    spread,
     variables,
     write_at,
 )
@@ -57,12 +62,7 @@ BANDS = (Band(3, 2, 6), Band(2, 3, 6), Band(1, 4, 12)) if LANES == 16 else (Band
 ROW_UNIT = 12
 """Lists of rows come in multiples of this, which every `side` and `abreast` divides."""
 TILE_ROWS = 96
-
-
-@contextmanager
-def _loop(builder: Builder, start: Value, stop: Value, step: int) -> Iterator[Value]:
-    with cgutils.for_range_slice(builder, start, stop, LONG(step)) as (index, _):
-        yield index
+Form = Literal["plain", "dealt", "paired"]
 
 
 def _numbers(builder: Builder, start: Value, index: Value | int, dtype: torch.dtype) -> Value:
@@ -70,31 +70,56 @@ def _numbers(builder: Builder, start: Value, index: Value | int, dtype: torch.dt
     return decode(builder, read_at(builder, place, stored(dtype, LANES)), dtype)
 
 
-def _totals(builder: Builder, sums: Sequence[Value]) -> Sequence[Value]:
-    """The sum of the lanes of each vector, in order, packed into as few vectors as hold them."""
+def _turns(
+    builder: Builder,
+    starts: Sequence[Value],
+    width: Value,
+    dtype: torch.dtype,
+    form: Form,
+    fetch: Callable[[int], None],
+) -> Iterator[tuple[Value, list[Value]]]:
+    """Emits a loop along some rows. Gives a column, and each row's vector for it."""
+    step = 2 * LANES if form == "dealt" else LANES
+    words = stored(torch.int32, LANES)
+    with loop(builder, LONG(0), width, step) as column:
+        if form != "dealt":
+            numbers = [_numbers(builder, start, column, dtype) for start in starts]
+            fetch(len(starts) * step)
+            yield column, numbers
+        else:
+            fetch(len(starts) * step)
+            for skipped, take, operand in (0, builder.shl, 16), (LANES, builder.and_, -(1 << 16)):
+                pairs = (
+                    read_at(builder, offset_by(builder, at, column, 2), words) for at in starts
+                )
+                numbers = [
+                    builder.bitcast(take(one, filled(words, operand)), VECTOR) for one in pairs
+                ]
+                yield builder.add(column, LONG(skipped)), numbers
+                # No register is left to keep the pairs in, so LLVM must not merge the two loads.
+                builder.asm(ir.FunctionType(ir.VoidType(), []), "", "~{memory}", [], True)
 
-    def within(*picks: int) -> list[int]:
-        return [at + pick % 4 + LANES * (pick // 4) for at in range(0, LANES, 4) for pick in picks]
 
-    # Shuffles within four lanes are the cheaper, so they take the two rounds that have most.
-    rounds = [(within(0, 4, 1, 5), 2), (within(0, 1, 4, 5), 2)]
-    rounds += [([lane for lane in range(2 * LANES) if lane % 8 < 4], 4)] * (LANES // 8)
-    for lanes, distance in rounds:
-        halves = lanes, [lane + distance for lane in lanes]
-        sums = [
-            builder.fadd(*(shuffle(builder, left, right, half) for half in halves))
-            for left, right in zip(sums[::2], [*sums[1::2], sums[-1]], strict=False)
-        ]
-    return sums
+def _starts(builder: Builder, rows: Value, first: Value, side: int, offset: Value) -> list[Value]:
+    listed = offset_by(builder, rows, first, 8)
+    found = (read_at(builder, offset_by(builder, listed, r, 8), LONG) for r in range(side))
+    return [builder.add(address, offset) for address in found]
+
+
+def _of_quad(builder: Builder, corner: Value, column: Value) -> list[Value]:
+    """The address of each query's vector at a column."""
+    first = offset_by(builder, corner, column, 4 * QUAD)
+    return [offset_by(builder, first, q, 4 * LANES) for q in range(QUAD)]
 
 
 @cache
-def scorer(dtype: torch.dtype, band: Band, paired: bool) -> int:
+def scorer(dtype: torch.dtype, band: Band, form: Form) -> int:
     """A routine `(scores, queries, width, rows, offset, count, stream)`.
 
     scores[r, q] is the product of query q with the `width` numbers from byte `offset` of row r.
-    If `paired`, the queries are bfloat16 like the rows, and a pair counts as one number.
+    If paired, the queries are bfloat16 like the rows, and a pair counts as one number.
     """
+    paired = form == "paired"
     loaded, accumulate = (torch.float32, multiply_add_pairs) if paired else (dtype, multiply_add)
     quads, side = range(band.quads), range(band.side)
 
@@ -103,66 +128,99 @@ def scorer(dtype: torch.dtype, band: Band, paired: bool) -> int:
         corners = [offset_by(builder, queries, width, 4 * QUAD * quad) for quad in quads]
         with (
             prefetching(builder, stream, band.abreast) as fetch,
-            _loop(builder, LONG(0), count, band.side) as first,
+            loop(builder, LONG(0), count, band.side) as first,
         ):
-            listed = offset_by(builder, rows, first, 8)
-            found = (read_at(builder, offset_by(builder, listed, r, 8), LONG) for r in side)
-            starts = [builder.add(address, offset) for address in found]
+            starts = _starts(builder, rows, first, band.side, offset)
             cells = list(product(quads, side, range(QUAD)))
             zeros = variables(builder, [filled(VECTOR, 0.0)] * len(cells))
             sums = dict(zip(cells, zeros, strict=True))
-            with _loop(builder, LONG(0), width, LANES) as column:
-                keys = [_numbers(builder, start, column, loaded) for start in starts]
-                fetch(band.side * LANES)
+            for column, keys in _turns(builder, starts, width, loaded, form, fetch):
                 for quad, q in product(quads, range(QUAD)):
                     place = offset_by(builder, corners[quad], column, 4 * QUAD)
                     query = _numbers(builder, place, q * LANES, torch.float32)
                     for r, key in enumerate(keys):
                         total = sums[quad, r, q]
                         builder.store(accumulate(builder, query, key, builder.load(total)), total)
-            totals = _totals(builder, [builder.load(total) for total in sums.values()])
+            totals = lane_sums(builder, [builder.load(total) for total in sums.values()])
             of_rows = offset_by(builder, scores, first, 4 * QUAD)
             for quad in quads:
                 lanes = range(quad * band.side * QUAD, (quad + 1) * band.side * QUAD)
                 place = offset_by(builder, of_rows, quad, 4 * QUAD * TILE_ROWS)
                 write_at(builder, place, shuffle(builder, totals[0], totals[-1], lanes))
 
-    return routine(emit, f"score_{dtype}_{band.quads}_{paired}", 7)
+    return routine(emit, f"score_{dtype}_{band.quads}_{form}", 7)
 
 
 @cache
-def mixer(dtype: torch.dtype, band: Band) -> int:
+def mixer(dtype: torch.dtype, band: Band, form: Form) -> int:
     """A routine `(sums, weights, width, rows, offset, count, stream, fading)`.
 
     sums[q] is multiplied by its fading, of which each quad has a vector, and gains weights[r, q]
     times the `width` numbers from byte `offset` of each row r.
     """
+    emit = _mix_by_columns(dtype, band) if LANES == 16 else _mix_by_rows(dtype, band, form)
+    return routine(emit, f"mix_{dtype}_{band.quads}_{form}", 8)
+
+
+def _mix_by_rows(dtype: torch.dtype, band: Band, form: Form) -> Callable[..., None]:
+    """A quad's weights for a few rows stay in registers, and its sums pass through.
+
+    With few registers a strip of columns is only a line or two wide. Rows are often a multiple of
+    4 KiB apart, so the strip's lines would all compete for a set or two of the first-level cache.
+    """
+
+    def emit(builder: Builder, *arguments: Value) -> None:
+        sums, weights, width, rows, offset, count, stream, fading = arguments
+        fades = [spread(builder, fading, q) for q in range(QUAD)]
+        moved = builder.fcmp_unordered("!=", read_at(builder, fading, VECTOR), filled(VECTOR, 1.0))
+        with (
+            builder.if_then(builder.icmp_signed("!=", builder.bitcast(moved, BYTE), BYTE(0))),
+            loop(builder, LONG(0), width, LANES) as column,
+        ):
+            for q, place in enumerate(_of_quad(builder, sums, column)):
+                write_at(builder, place, builder.fmul(read_at(builder, place, VECTOR), fades[q]))
+        whole = builder.sub(count, builder.urem(count, LONG(band.side)))
+        with prefetching(builder, stream, band.abreast) as fetch:
+            for side, begin, end in (band.side, LONG(0), whole), (1, whole, count):
+                with loop(builder, begin, end, side) as first:
+                    starts = _starts(builder, rows, first, side, offset)
+                    of_rows = offset_by(builder, weights, first, 4 * QUAD)
+                    held = [spread(builder, of_rows, n) for n in range(side * QUAD)]
+                    for column, values in _turns(builder, starts, width, dtype, form, fetch):
+                        for q, place in enumerate(_of_quad(builder, sums, column)):
+                            total = read_at(builder, place, VECTOR)
+                            for weight, value in zip(held[q::QUAD], values, strict=True):
+                                total = multiply_add(builder, weight, value, total)
+                            write_at(builder, place, total)
+
+    return emit
+
+
+def _mix_by_columns(dtype: torch.dtype, band: Band) -> Callable[..., None]:
+    """A band's sums for a strip of columns stay in registers, and every row passes through."""
     members = list(product(range(band.quads), range(QUAD)))
 
     def emit(builder: Builder, *arguments: Value) -> None:
         sums, weights, width, rows, offset, count, stream, fading = arguments
-
-        def spread(start: Value, index: int) -> Value:
-            return splat(builder, read_at(builder, offset_by(builder, start, index, 4), FLOAT))
 
         def strip(column: Value, side: int, fetch: Callable[[int], None]) -> None:
             of_columns = offset_by(builder, sums, column, 4 * QUAD)
             places, faded = [], []
             for quad, q in members:
                 corner = offset_by(builder, of_columns, width, 4 * QUAD * quad)
-                fade = spread(fading, quad * LANES + q)
+                fade = spread(builder, fading, quad * LANES + q)
                 for v in range(side):
                     places.append(offset_by(builder, corner, v * QUAD + q, 4 * LANES))
                     faded.append(builder.fmul(read_at(builder, places[-1], VECTOR), fade))
             totals = variables(builder, faded)
             skip = offset_by(builder, offset, column, dtype.itemsize)
-            with _loop(builder, LONG(0), count, 1) as r:
+            with loop(builder, LONG(0), count, 1) as r:
                 start = builder.add(read_at(builder, offset_by(builder, rows, r, 8), LONG), skip)
                 values = [_numbers(builder, start, v * LANES, dtype) for v in range(side)]
                 fetch(side * LANES)
                 of_row = offset_by(builder, weights, r, 4 * QUAD)
                 for member, (quad, q) in enumerate(members):
-                    weight = spread(of_row, quad * QUAD * TILE_ROWS + q)
+                    weight = spread(builder, of_row, quad * QUAD * TILE_ROWS + q)
                     for value, total in zip(values, totals[member * side :], strict=False):
                         gained = multiply_add(builder, weight, value, builder.load(total))
                         builder.store(gained, total)
@@ -174,8 +232,25 @@ def mixer(dtype: torch.dtype, band: Band) -> int:
             for side in range(band.side, 0, -1):
                 left = builder.sub(width, done)
                 stop = builder.sub(width, builder.urem(left, LONG(side * LANES)))
-                with _loop(builder, done, stop, side * LANES) as column:
+                with loop(builder, done, stop, side * LANES) as column:
                     strip(column, side, fetch)
                 done = stop
 
-    return routine(emit, f"mix_{dtype}_{band.quads}", 8)
+    return emit
+
+
+@cache
+def dealer(back: bool) -> int:
+    """A routine `(numbers, count)` that deals the columns of whole quads, or puts them back."""
+    dealt = [*range(0, 2 * LANES, 2), *range(1, 2 * LANES, 2)]
+    order = [*map(dealt.index, range(2 * LANES))] if back else dealt
+
+    def emit(builder: Builder, numbers: Value, count: Value) -> None:
+        with loop(builder, LONG(0), builder.udiv(count, LONG(QUAD)), 2 * LANES) as column:
+            for first in _of_quad(builder, numbers, column):
+                places = first, offset_by(builder, first, QUAD, 4 * LANES)
+                both = [read_at(builder, place, VECTOR) for place in places]
+                for place, half in zip(places, (order[:LANES], order[LANES:]), strict=True):
+                    write_at(builder, place, shuffle(builder, both[0], both[1], half))
+
+    return routine(emit, f"deal_{back}", 2)

@@ -2,13 +2,22 @@
 
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from multikv_optimized.kernels.cpu.native import inline, kernel
+from multikv_optimized.kernels.cpu.recurrence import (
+    ABREAST,
+    BETA,
+    DECAY,
+    GROUP,
+    KEY,
+    QUERY,
+    ROWS,
+    STRIP,
+    VALUES,
+)
+from multikv_optimized.kernels.cpu.stream import STREAM_WORDS, start_stream
 from multikv_optimized.kernels.cpu.transpose import transpose
 from multikv_optimized.kernels.cpu.vectors import (
     LANES,
-    QUAD,
     Floats,
     Ints,
     Longs,
@@ -19,16 +28,17 @@ from multikv_optimized.kernels.cpu.vectors import (
     exp,
     floats,
     load,
-    multiply,
-    multiply_add,
-    query_sum,
+    longs,
     round_up,
     splat,
     store,
 )
 
-STRIP = 4 * LANES
-_TOKENS = 32
+_INPUTS = 6
+_STREAM_WORDS = STREAM_WORDS * (1 + GROUP)
+"""A stream, and its list of each token's `_INPUTS`."""
+_LEAST_DECAY = 2.0**-64
+"""A group that decays more goes token by token, so that its factors are never subnormal."""
 
 
 class State(NamedTuple):
@@ -53,6 +63,10 @@ class Delta(NamedTuple):
     decays: int
     transposed: int
     in_place: int  # whether pages are float32 in whole strips, and so need no converting
+    prepare_one: int
+    advance_one: int
+    prepare_group: int
+    advance_group: int
     queries: Floats
     keys: Floats
     values: Floats
@@ -64,74 +78,43 @@ class Delta(NamedTuple):
 
 
 def delta_scratch_bytes(key_dim: int, value_dim: int) -> int:
-    prepared = _TOKENS * (3 * (key_dim + LANES) + LANES)
-    return 4 * ((key_dim + 2) * (value_dim + STRIP) + prepared + STRIP * key_dim)
+    room, wide = key_dim + LANES, value_dim + STRIP
+    numbers = key_dim * (wide + STRIP) + GROUP * (ROWS + VALUES * room + wide)
+    return 8 * _STREAM_WORDS + 4 * numbers
 
 
 @inline
-def _prepare(a: Any, place: int, room: int, factors: Any) -> None:
-    """A token's decay, its decayed key, its decayed query, each `room` apart; then query . key."""
-    size = 4 * a.key_dim
+def _gather(a: Any, place: int, own: Any, room: int) -> None:
+    """Puts one token's inputs among its factors."""
+    size, start = 4 * a.key_dim, place * a.key_dim
+    decay = floats(address_of(own, ROWS + DECAY * room))
+    key = floats(address_of(own, ROWS + KEY * room))
+    query = floats(address_of(own, ROWS + QUERY * room))
+    copy_bytes(address_of(key, 0), address_of(a.keys, start), size)
+    copy_bytes(address_of(query, 0), address_of(a.queries, start), size)
+    values = address_of(a.values, place * a.value_dim)
+    copy_bytes(address_of(own, ROWS + VALUES * room), values, 4 * a.value_dim)
+    own[BETA] = a.beta[place]
     if a.decays > 1:
-        copy_bytes(address_of(factors, 0), address_of(a.log_decay, place * a.key_dim), size)
-    copy_bytes(address_of(factors, room), address_of(a.keys, place * a.key_dim), size)
-    copy_bytes(address_of(factors, 2 * room), address_of(a.queries, place * a.key_dim), size)
-    fade, products = exp(splat(a.log_decay[place * a.decays])), splat(0.0)
+        copy_bytes(address_of(decay, 0), address_of(a.log_decay, start), size)
+    fade = exp(splat(a.log_decay[place * a.decays]))
     for at in range(0, room, LANES):
-        if a.decays > 1:
-            fade = exp(load(factors, at))
-        key, query = load(factors, room + at), load(factors, 2 * room + at)
-        products = multiply_add(key, query, products)
-        store(factors, room + at, multiply(key, fade))
-        store(factors, 2 * room + at, multiply(query, fade))
-        store(factors, at, fade)
-    for at in range(a.key_dim, room):  # the padding must stay zero, whatever the decay was
-        factors[at] = factors[room + at] = factors[2 * room + at] = 0
-    store(factors, 3 * room, query_sum(products))
-    overlap = np.float32(0)
-    for lane in range(QUAD):
-        overlap += factors[3 * room + lane]
-    factors[3 * room] = overlap
+        store(decay, at, exp(load(decay, at)) if a.decays > 1 else fade)
+    for at in range(a.key_dim, room):  # the padding must be zero, whatever came before
+        decay[at] = key[at] = query[at] = 0
 
 
 @inline
-def _load_strip(pointer: Any, at: int) -> Any:
-    return (
-        load(pointer, at),
-        load(pointer, at + LANES),
-        load(pointer, at + 2 * LANES),
-        load(pointer, at + 3 * LANES),
-    )
-
-
-@inline
-def _store_strip(pointer: Any, at: int, strip: Any) -> None:
-    store(pointer, at, strip[0])
-    store(pointer, at + LANES, strip[1])
-    store(pointer, at + 2 * LANES, strip[2])
-    store(pointer, at + 3 * LANES, strip[3])
-
-
-@inline
-def _scaled(number: float, strip: Any) -> Any:
-    by = splat(number)
-    return (
-        multiply(by, strip[0]),
-        multiply(by, strip[1]),
-        multiply(by, strip[2]),
-        multiply(by, strip[3]),
-    )
-
-
-@inline
-def _plus(total: Any, number: float, strip: Any) -> Any:
-    by = splat(number)
-    return (
-        multiply_add(by, strip[0], total[0]),
-        multiply_add(by, strip[1], total[1]),
-        multiply_add(by, strip[2], total[2]),
-        multiply_add(by, strip[3], total[3]),
-    )
+def _list_inputs(a: Any, place: int, tokens: int, rows: Any) -> None:
+    """A head's inputs for one token lie far from the next token's, so no CPU foresees them."""
+    for at in range(0, _INPUTS * tokens, _INPUTS):
+        rows[at] = address_of(a.keys, place * a.key_dim)
+        rows[at + 1] = address_of(a.queries, place * a.key_dim)
+        rows[at + 2] = address_of(a.values, place * a.value_dim)
+        rows[at + 3] = address_of(a.out, place * a.value_dim)
+        rows[at + 4] = address_of(a.log_decay, place * a.decays)
+        rows[at + 5] = address_of(a.beta, place)
+        place += a.heads
 
 
 @inline
@@ -161,76 +144,75 @@ def _save_strip(a: Any, page: int, count: int, strip: Any, turned: Any) -> None:
 
 @kernel(Delta)
 def delta(record: Any, worker: int, workers: int) -> None:
-    """Columns of the state never meet, so a strip of them crosses many tokens while it is in cache.
-
-    The result comes from the old state, as query @ decayed + (query . key) * change: one pass then
-    feeds both products, and the second only updates.
-    """
+    """A task is a head of a chunk. Columns of its state never meet, so they go strip by strip."""
     a = record[0]
-    state, key_dim = a.state, a.key_dim
-    room = round_up(key_dim, LANES)
-    strips = floats(a.scratch + worker * a.scratch_bytes)
-    row = floats(address_of(strips, key_dim * round_up(a.value_dim, STRIP)))
-    prepared, pitch = floats(address_of(row, STRIP)), 3 * room + LANES
-    clear_bytes(address_of(row, 0), 4 * (STRIP + _TOKENS * pitch))
-    turned, zero = floats(address_of(prepared, _TOKENS * pitch)), splat(0.0)
-    column_stride = key_dim if a.transposed else 1
+    state, key_dim, tasks = a.state, a.key_dim, a.state.chunks * a.heads
+    room, wide = round_up(key_dim, LANES), round_up(a.value_dim, STRIP)
+    pitch, head_bytes = ROWS + VALUES * room + wide, key_dim * a.value_dim * state.itemsize
+    stream = longs(a.scratch + worker * a.scratch_bytes)
+    ahead = longs(address_of(stream, STREAM_WORDS))
+    strips = floats(address_of(stream, _STREAM_WORDS))
+    turned = floats(address_of(strips, key_dim * wide))
+    factors = floats(address_of(turned, key_dim * STRIP))
+    at, fetch = address_of(factors, 0), address_of(stream, 0)
+    clear_bytes(at, 4 * GROUP * pitch)
+    column_bytes = (key_dim if a.transposed else 1) * state.itemsize
 
-    for task in range(worker, state.chunks * a.heads, workers):
+    for task in range(worker, tasks, workers):
         chunk, head = task // a.heads, task % a.heads
-        begin = state.spans[3 * chunk] + 0
+        begin = first = steep_until = state.spans[3 * chunk] + 0
         end = begin + state.spans[3 * chunk + 1]
-        for first in range(begin, end, _TOKENS):
-            stop = min(first + _TOKENS, end)
-            for token in range(first, stop):
-                factors = floats(address_of(prepared, (token - first) * pitch))
-                _prepare(a, token * a.heads + head, room, factors)
+        while first < end:
+            grouped = steep_until <= first <= end - GROUP
+            for token in range(first, first + grouped * (GROUP - 1)):
+                grouped &= state.slots[token] == 0
+            tokens = GROUP if grouped else 1
+            for token in range(tokens):
+                own = floats(address_of(factors, token * pitch))
+                _gather(a, (first + token) * a.heads + head, own, room)
+            call(a.prepare_group if grouped else a.prepare_one, at, room, pitch)
+            if grouped:
+                decay = floats(address_of(factors, (GROUP - 1) * pitch + ROWS + DECAY * room))
+                for key in range(key_dim):
+                    grouped &= decay[key] > _LEAST_DECAY
+                if not grouped:
+                    steep_until = first + GROUP
+                    continue
+
+            stop, rule = first + tokens, a.advance_group if grouped else a.advance_one
+            # In place, the state stays in the page that it was last saved in.
+            block = state.table[chunk] + 0 if first == begin else state.slots[first - 1]
+            slot = state.slots[stop - 1]
+            if stop < end:
+                _list_inputs(a, stop * a.heads + head, tokens, ahead)
+                count, size = _INPUTS * tokens, 4 * max(room, wide)
+            else:
+                following = min(task + workers, tasks - 1)
+                count, size = ABREAST, head_bytes // ABREAST
+                for part in range(count):
+                    page = state.data + state.table[following // a.heads] * state.block_stride
+                    ahead[part] = page + following % a.heads * head_bytes + part * size
+            start_stream(stream, ahead, count, size, key_dim * wide // count + 1)
             for column in range(0, a.value_dim, STRIP):
                 count = min(a.value_dim - column, STRIP)
-                corner = head * key_dim * a.value_dim + column * column_stride
-                data = state.data + corner * state.itemsize
+                data = state.data + head * head_bytes + column * column_bytes
+                source, target = data + block * state.block_stride, data + slot * state.block_stride
                 own = floats(address_of(strips, column * key_dim))
-                # In place, the state stays in the page that it was last saved in.
-                block = state.table[chunk] + 0 if first == begin else state.slots[first - 1]
-                old, old_pitch = own, STRIP
+                old, old_pitch = new, new_pitch = address_of(own, 0), STRIP
                 if first == begin and state.spans[3 * chunk + 2] == 0:
-                    clear_bytes(address_of(own, 0), 4 * key_dim * STRIP)
+                    clear_bytes(old, 4 * key_dim * STRIP)
                 elif a.in_place and (first == begin or block != 0):
-                    old, old_pitch = floats(data + block * state.block_stride), a.value_dim
+                    old, old_pitch = source, a.value_dim
                 elif first == begin:
-                    clear_bytes(address_of(own, 0), 4 * key_dim * STRIP)
-                    _read_strip(a, data + block * state.block_stride, count, own, turned)
-
-                for token in range(first, stop):
-                    place, slot = token * a.heads + head, state.slots[token]
-                    factors = floats(address_of(prepared, (token - first) * pitch))
-                    recalled = result = zero, zero, zero, zero
-                    for key in range(key_dim):
-                        cells = _load_strip(old, key * old_pitch)
-                        recalled = _plus(recalled, factors[room + key], cells)
-                        result = _plus(result, factors[2 * room + key], cells)
-                    at = place * a.value_dim + column
-                    if count == STRIP:
-                        value = _load_strip(a.values, at)
-                    else:
-                        copy_bytes(address_of(row, 0), address_of(a.values, at), 4 * count)
-                        value = _load_strip(row, 0)
-                    change = _scaled(a.beta[place], _plus(value, np.float32(-1), recalled))
-                    result = _plus(result, factors[3 * room], change)
-
-                    page = data + slot * state.block_stride
-                    new, new_pitch = own, STRIP
-                    if slot != 0 and a.in_place:
-                        new, new_pitch = floats(page), a.value_dim
-                    for key in range(key_dim):
-                        cells = _scaled(factors[key], _load_strip(old, key * old_pitch))
-                        cells = _plus(cells, a.keys[place * key_dim + key], change)
-                        _store_strip(new, key * new_pitch, cells)
-                    old, old_pitch = new, new_pitch
-                    if count == STRIP:
-                        _store_strip(a.out, at, result)
-                    else:
-                        _store_strip(row, 0, result)
-                        copy_bytes(address_of(a.out, at), address_of(row, 0), 4 * count)
-                    if slot != 0 and not a.in_place:
-                        _save_strip(a, page, count, own, turned)
+                    clear_bytes(old, 4 * key_dim * STRIP)
+                    _read_strip(a, source, count, own, turned)
+                if slot != 0 and a.in_place:
+                    new, new_pitch = target, a.value_dim
+                call(rule, new, new_pitch, old, old_pitch, at, room, pitch, key_dim, column, fetch)
+                if slot != 0 and not a.in_place:
+                    _save_strip(a, target, count, own, turned)
+            for token in range(tokens):
+                out = address_of(a.out, ((first + token) * a.heads + head) * a.value_dim)
+                results = address_of(factors, token * pitch + ROWS + VALUES * room)
+                copy_bytes(out, results, 4 * a.value_dim)
+            first = stop

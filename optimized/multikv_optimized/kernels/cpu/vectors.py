@@ -6,7 +6,8 @@ Each instruction is written as a function of an LLVM builder. A kernel calls it 
 # numba's type stubs are incomplete.
 # mypy: disable-error-code="no-untyped-call, call-arg, attr-defined"
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, NewType, TypeAlias
 
 from llvmlite import binding, ir
@@ -112,6 +113,12 @@ def offset_by(builder: Builder, address: Value, index: Value | int, size: int) -
     return builder.add(address, builder.mul(index, LONG(size)))
 
 
+@contextmanager
+def loop(builder: Builder, start: Value, stop: Value, step: int) -> Iterator[Value]:
+    with cgutils.for_range_slice(builder, start, stop, LONG(step)) as (index, _):
+        yield index
+
+
 def variables(builder: Builder, values: Sequence[Value]) -> list[Value]:
     """A variable that starts at each value."""
     made = [cgutils.alloca_once(builder, value.type) for value in values]
@@ -168,7 +175,7 @@ def prefetch(builder: Builder, address: Value) -> None:
     builder.call(function, [builder.inttoptr(address, BYTE.as_pointer()), INT(0), INT(2), INT(1)])
 
 
-@instruction(*(void(*[long] * count) for count in (4, 5, 6, 7, 8, 9)))
+@instruction(*(void(*[long] * count) for count in range(3, 12)))
 def call(builder: Builder, routine: Value, *arguments: Value) -> None:
     """Calls the routine at an address."""
     signature = ir.FunctionType(ir.VoidType(), [LONG] * len(arguments))
@@ -185,6 +192,10 @@ def round_up(builder: Builder, number: Value, unit: Value) -> Value:
 def splat(builder: Builder, number: Value) -> Value:
     one = builder.insert_element(ir.Constant(VECTOR, ir.Undefined), number, INT(0))
     return shuffle(builder, one, one, [0] * LANES)
+
+
+def spread(builder: Builder, start: Value, index: int) -> Value:
+    return splat(builder, read_at(builder, offset_by(builder, start, index, 4), FLOAT))
 
 
 @instruction(vector(_floats, long))
@@ -243,26 +254,6 @@ def multiply_add_pairs(builder: Builder, left: Value, right: Value, addend: Valu
 def larger(builder: Builder, left: Value, right: Value) -> Value:
     """The larger in each lane, or `right` if either is NaN."""
     return builder.select(builder.fcmp_ordered(">", left, right), left, right)
-
-
-def _across_queries(builder: Builder, value: Value, combine: Callable[..., Value]) -> Value:
-    distance = QUAD
-    while distance < LANES:
-        swapped = shuffle(builder, value, value, [lane ^ distance for lane in range(LANES)])
-        value, distance = combine(builder, value, swapped), 2 * distance
-    return value
-
-
-@instruction(vector(vector))
-def query_max(builder: Builder, value: Value) -> Value:
-    """In each lane, the largest of the lanes of the same query."""
-    return _across_queries(builder, value, larger)
-
-
-@instruction(vector(vector))
-def query_sum(builder: Builder, value: Value) -> Value:
-    """In each lane, the sum of the lanes of the same query."""
-    return _across_queries(builder, value, add)
 
 
 _TAYLOR = (1 / 5040, 1 / 720, 1 / 120, 1 / 24, 1 / 6, 1 / 2, 1.0, 1.0)
