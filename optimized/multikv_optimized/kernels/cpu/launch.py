@@ -31,7 +31,7 @@ from multikv_optimized.kernels.protocol import Move
 from multikv_optimized.sizes import ceil_div
 
 _TILE_BYTES = (192 if LANES == 16 else 96) << 10
-"""A tile of rows and the next must fit the second-level cache."""
+"""A tile of rows and the next must fit the second-level cache, which is smaller without AVX-512."""
 _TILE_QUERIES = 64
 """In a prefill, about this many queries of one head share each tile of rows."""
 _HUGE_PAGES_FROM = 32 << 20
@@ -82,9 +82,9 @@ def _intake(
     if LANES == 8:  # few registers: the products can spare one instruction for a vector, no more
         if cache.dtype == torch.bfloat16 and not any(dim % (2 * LANES) for dim in dims):
             return False, cache.dtype, "dealt"
-        if cache.dtype in HALF_GAINS:
-            ragged = any(dim % LANES for dim in dims)
-            return ragged or cache.dtype != torch.float16, torch.float16, "plain"
+        if cache.dtype in HALF_GAINS or cache.dtype == torch.float32:
+            dtype = torch.float16 if cache.dtype in HALF_GAINS else torch.float32
+            return dtype != cache.dtype or any(dim % LANES for dim in dims), dtype, "plain"
     if _unpacks(cache, queries, band, *dims):
         return True, torch.float32, "plain"
     return False, cache.dtype, "paired" if pairable and cache.dtype == torch.bfloat16 else "plain"

@@ -1,4 +1,4 @@
-"""The two matrix products of attention, as routines that keep their sums in registers.
+"""The two matrix products of attention, as routines.
 
 Both take a *band* of one or more quads of queries and a list of row addresses, decode the rows as
 they load them, and drive a stream. Queries and sums stand quad after quad, each interleaved vector
@@ -13,7 +13,7 @@ the even columns of each two vectors first.
 # mypy: disable-error-code="no-untyped-call"
 
 from collections.abc import Callable, Iterator, Sequence
-from functools import cache
+from functools import cache, partial
 from itertools import product
 from typing import Literal, NamedTuple
 
@@ -46,9 +46,13 @@ from multikv_optimized.kernels.cpu.vectors import (
 
 
 class Band(NamedTuple):
-    """`quads` by `side` vectors of the rows fill the registers. The stream goes `abreast` rows."""
+    """`held` quads by `side` vectors of rows fill the registers. The stream goes `abreast` rows.
+
+    The other quads take those rows in further passes, while they are in the first-level cache.
+    """
 
     quads: int
+    held: int
     side: int
     abreast: int
 
@@ -57,7 +61,11 @@ class Band(NamedTuple):
         return self.quads * QUAD
 
 
-BANDS = (Band(3, 2, 6), Band(2, 3, 6), Band(1, 4, 12)) if LANES == 16 else (Band(1, 3, 2),)
+BANDS = (
+    (Band(3, 3, 2, 6), Band(2, 2, 3, 6), Band(1, 1, 4, 12))
+    if LANES == 16
+    else (Band(3, 1, 3, 1), Band(1, 1, 3, 2))
+)
 """The widest first."""
 ROW_UNIT = 12
 """Lists of rows come in multiples of this, which every `side` and `abreast` divides."""
@@ -89,12 +97,9 @@ def _turns(
         else:
             fetch(len(starts) * step)
             for skipped, take, operand in (0, builder.shl, 16), (LANES, builder.and_, -(1 << 16)):
-                pairs = (
-                    read_at(builder, offset_by(builder, at, column, 2), words) for at in starts
-                )
-                numbers = [
-                    builder.bitcast(take(one, filled(words, operand)), VECTOR) for one in pairs
-                ]
+                places = (offset_by(builder, start, column, 2) for start in starts)
+                bits = (take(read_at(builder, at, words), filled(words, operand)) for at in places)
+                numbers = [builder.bitcast(vector, VECTOR) for vector in bits]
                 yield builder.add(column, LONG(skipped)), numbers
                 # No register is left to keep the pairs in, so LLVM must not merge the two loads.
                 builder.asm(ir.FunctionType(ir.VoidType(), []), "", "~{memory}", [], True)
@@ -121,15 +126,17 @@ def scorer(dtype: torch.dtype, band: Band, form: Form) -> int:
     """
     paired = form == "paired"
     loaded, accumulate = (torch.float32, multiply_add_pairs) if paired else (dtype, multiply_add)
-    quads, side = range(band.quads), range(band.side)
+    quads, side = range(band.held), range(band.side)
 
     def emit(builder: Builder, *arguments: Value) -> None:
         scores, queries, width, rows, offset, count, stream = arguments
-        corners = [offset_by(builder, queries, width, 4 * QUAD * quad) for quad in quads]
         with (
-            prefetching(builder, stream, band.abreast) as fetch,
+            prefetching(builder, stream, band.abreast, band.quads // band.held) as fetch,
             loop(builder, LONG(0), count, band.side) as first,
+            loop(builder, LONG(0), LONG(band.quads), band.held) as done,
         ):
+            rest = offset_by(builder, queries, builder.mul(done, width), 4 * QUAD)
+            corners = [offset_by(builder, rest, width, 4 * QUAD * quad) for quad in quads]
             starts = _starts(builder, rows, first, band.side, offset)
             cells = list(product(quads, side, range(QUAD)))
             zeros = variables(builder, [filled(VECTOR, 0.0)] * len(cells))
@@ -143,6 +150,7 @@ def scorer(dtype: torch.dtype, band: Band, form: Form) -> int:
                         builder.store(accumulate(builder, query, key, builder.load(total)), total)
             totals = lane_sums(builder, [builder.load(total) for total in sums.values()])
             of_rows = offset_by(builder, scores, first, 4 * QUAD)
+            of_rows = offset_by(builder, of_rows, done, 4 * QUAD * TILE_ROWS)
             for quad in quads:
                 lanes = range(quad * band.side * QUAD, (quad + 1) * band.side * QUAD)
                 place = offset_by(builder, of_rows, quad, 4 * QUAD * TILE_ROWS)
@@ -171,23 +179,31 @@ def _mix_by_rows(dtype: torch.dtype, band: Band, form: Form) -> Callable[..., No
 
     def emit(builder: Builder, *arguments: Value) -> None:
         sums, weights, width, rows, offset, count, stream, fading = arguments
-        fades = [spread(builder, fading, q) for q in range(QUAD)]
-        moved = builder.fcmp_unordered("!=", read_at(builder, fading, VECTOR), filled(VECTOR, 1.0))
-        with (
-            builder.if_then(builder.icmp_signed("!=", builder.bitcast(moved, BYTE), BYTE(0))),
-            loop(builder, LONG(0), width, LANES) as column,
-        ):
-            for q, place in enumerate(_of_quad(builder, sums, column)):
-                write_at(builder, place, builder.fmul(read_at(builder, place, VECTOR), fades[q]))
+        quads = partial(loop, builder, LONG(0), LONG(band.quads), 1)
+
+        def places(quad: Value, column: Value) -> list[Value]:
+            return _of_quad(builder, sums, builder.add(builder.mul(quad, width), column))
+
+        with quads() as quad:
+            own = offset_by(builder, fading, quad, 4 * LANES)
+            moved = builder.fcmp_unordered("!=", read_at(builder, own, VECTOR), filled(VECTOR, 1.0))
+            fades = [spread(builder, own, q) for q in range(QUAD)]
+            with (
+                builder.if_then(builder.icmp_signed("!=", builder.bitcast(moved, BYTE), BYTE(0))),
+                loop(builder, LONG(0), width, LANES) as column,
+            ):
+                for place, fade in zip(places(quad, column), fades, strict=True):
+                    write_at(builder, place, builder.fmul(read_at(builder, place, VECTOR), fade))
         whole = builder.sub(count, builder.urem(count, LONG(band.side)))
-        with prefetching(builder, stream, band.abreast) as fetch:
+        with prefetching(builder, stream, band.abreast, band.quads // band.held) as fetch:
             for side, begin, end in (band.side, LONG(0), whole), (1, whole, count):
-                with loop(builder, begin, end, side) as first:
+                with loop(builder, begin, end, side) as first, quads() as quad:
                     starts = _starts(builder, rows, first, side, offset)
-                    of_rows = offset_by(builder, weights, first, 4 * QUAD)
-                    held = [spread(builder, of_rows, n) for n in range(side * QUAD)]
+                    row = offset_by(builder, first, quad, TILE_ROWS)
+                    own = offset_by(builder, weights, row, 4 * QUAD)
+                    held = [spread(builder, own, n) for n in range(side * QUAD)]
                     for column, values in _turns(builder, starts, width, dtype, form, fetch):
-                        for q, place in enumerate(_of_quad(builder, sums, column)):
+                        for q, place in enumerate(places(quad, column)):
                             total = read_at(builder, place, VECTOR)
                             for weight, value in zip(held[q::QUAD], values, strict=True):
                                 total = multiply_add(builder, weight, value, total)

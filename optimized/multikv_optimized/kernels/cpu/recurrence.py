@@ -127,7 +127,7 @@ def advancer(tokens: int) -> int:
             sums = {each: variables(builder, zeros) for each in product(members, (KEY, QUERY))}
             with loop(builder, LONG(0), key_dim, 1) as key:
                 if tokens == 1:  # then memory is the bound, and must never be idle
-                    fetch(width // 2)
+                    fetch(width)
                 state = _read(builder, cells(old, old_pitch, key, skipped))
                 for (token, row), totals in sums.items():
                     by = factor(token, row, key)
@@ -136,7 +136,7 @@ def advancer(tokens: int) -> int:
             return {each: [*map(builder.load, totals)] for each, totals in sums.items()}
 
         with (
-            prefetching(builder, stream, ABREAST) as fetch,
+            prefetching(builder, stream, ABREAST, 2 if tokens == 1 else 1) as fetch,
             loop(builder, LONG(0), LONG(STRIP), width) as skipped,
         ):
             changes: list[list[Value]] = []
@@ -151,7 +151,7 @@ def advancer(tokens: int) -> int:
                 _write(builder, values, _plus(builder, sums[token, QUERY], dots[::2], changes))
 
             with loop(builder, LONG(0), key_dim, 1) as key:
-                fetch(width if tokens > 1 else width // 2)
+                fetch(width)
                 decay = factor(tokens - 1, DECAY, key)
                 state = _read(builder, cells(old, old_pitch, key, skipped))
                 state = [builder.fmul(decay, vector) for vector in state]

@@ -43,8 +43,10 @@ def start_stream(stream: Any, rows: Any, count: int, row_bytes: int, numbers: in
 
 
 @contextmanager
-def prefetching(builder: Builder, stream: Value, abreast: int) -> Iterator[Callable[[int], None]]:
-    """Gives the emitter of a turn that takes so many numbers."""
+def prefetching(
+    builder: Builder, stream: Value, abreast: int, passes: int = 1
+) -> Iterator[Callable[[int], None]]:
+    """Gives the emitter of a turn that takes so many numbers, in each of so many passes."""
     fields = [read_at(builder, offset_by(builder, stream, n, 8), LONG) for n in range(5)]
     progress = variables(builder, fields[:2])
     end_of_list, end_of_row, pace = fields[2:]
@@ -55,7 +57,8 @@ def prefetching(builder: Builder, stream: Value, abreast: int) -> Iterator[Calla
         for n in range(abreast):
             row = read_at(builder, offset_by(builder, rows, n, 8), LONG)
             prefetch(builder, builder.add(row, skipped))
-        column = builder.add(column, builder.udiv(builder.mul(pace, LONG(numbers)), LONG(abreast)))
+        step = builder.udiv(builder.mul(pace, LONG(numbers)), LONG(abreast * passes))
+        column = builder.add(column, step)
         builder.store(column, progress[0])
         with builder.if_then(builder.icmp_signed(">=", column, end_of_row), likely=False):
             following = offset_by(builder, rows, abreast, 8)
