@@ -20,7 +20,7 @@ def main(path: str) -> None:
 
     if reason := obstacle("cuda" if path == "cuda" else "interpreter"):
         sys.exit(reason + "; --rehearse needs no GPU" * (path == "cuda"))
-    carried = "click", "rich", "pydantic", "pytest", "xdist", "hypothesis", "transformers"
+    carried = "click", "rich", "pydantic", "pytest", "xdist", "transformers"
     _require(carried, f"Run `{PREPARE}` where there is a network, and bring {WHEELS.name}/.")
     if path == "cuda":  # this builds Triton's C module, once for all the stages
         import_module("triton").runtime.driver.active.get_current_target()

@@ -22,8 +22,6 @@ _GLIBCS = range(17, 29)  # up to the one that torch needs
 def requirements() -> list[str]:
     project = tomllib.loads(Path("pyproject.toml").read_text("utf-8"))
     lines = [line for group in project["dependency-groups"].values() for line in group]
-    development = project["project"]["optional-dependencies"]["dev"]
-    lines += [line for line in development if line.startswith("hypothesis")]
     return [line for line in lines if not line.startswith(_ON_THE_MACHINE)]
 
 

@@ -3,25 +3,28 @@ import json
 import os
 import sys
 import tracemalloc
+from contextlib import suppress
 from itertools import pairwise
 from statistics import median
 from unittest import mock
 
-import hypothesis
 import pytest
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # torch's threads only slow tensors this small
 # Some commands set this, and numba refuses to compile if it changes after its threads have started.
 os.environ.setdefault("NUMBA_NUM_THREADS", "1")
 
-hypothesis.settings.register_profile(
-    "repeatable",
-    derandomize=True,
-    database=None,
-    deadline=None,
-    suppress_health_check=[hypothesis.HealthCheck.too_slow],
-)
-hypothesis.settings.load_profile("repeatable")
+with suppress(ModuleNotFoundError):  # the kernels' tests run without it
+    import hypothesis
+
+    hypothesis.settings.register_profile(
+        "repeatable",
+        derandomize=True,
+        database=None,
+        deadline=None,
+        suppress_health_check=[hypothesis.HealthCheck.too_slow],
+    )
+    hypothesis.settings.load_profile("repeatable")
 
 
 def pytest_configure():

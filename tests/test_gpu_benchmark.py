@@ -183,7 +183,9 @@ def test_the_cpus_command_fills_the_gpus_page_on_a_gpu(monkeypatch, tmp_path):
     assert page.read_text("utf-8").count("| 10 µs |") == len(TINY)
 
 
-def test_it_starts_with_only_torch_numpy_and_click():
-    absent = dict.fromkeys(["pydantic", "transformers", "rich", "numba", "triton"])
-    script = f"import sys; sys.modules |= {absent}; import benchmarks.__main__"
-    assert subprocess.call([sys.executable, "-c", script], cwd=command.ROOT) == 0
+def test_it_and_the_kernels_tests_start_without_the_suites_requirements():
+    absent = dict.fromkeys(["pydantic", "transformers", "rich", "numba", "hypothesis"])
+    script = f"import sys; sys.modules |= {absent}; import benchmarks.__main__, pytest; "
+    script += "sys.exit(pytest.main(['--collect-only', '-qq', 'tests/kernels']))"
+    environment = os.environ | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
+    assert subprocess.call([sys.executable, "-c", script], cwd=command.ROOT, env=environment) == 0

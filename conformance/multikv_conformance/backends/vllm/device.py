@@ -43,7 +43,7 @@ def use_platform(kind: str, name: str, capability: tuple[int, int]) -> str | Non
         platforms._current_platform = _platform(interface, kind, name, capability)
         # vLLM turns Triton off if it finds no driver, a CPU build, or no installed version at all.
         with (
-            mock.patch.dict(os.environ, CUDA_VISIBLE_DEVICES=""),
+            mock.patch.dict(os.environ, {"CUDA_VISIBLE_DEVICES": ""} if kind == "cpu" else {}),
             mock.patch("vllm.platforms.vllm_version_matches_substr", return_value=False),
         ):
             has_triton = import_module("vllm.triton_utils").HAS_TRITON
