@@ -38,7 +38,7 @@ STRIP = 4 * LANES
 GROUP = 6
 """The tokens that are taken together, where no state is saved between them."""
 ABREAST = 2
-"""The rows that the stream prefetches at once."""
+"""The most rows that the stream prefetches at once."""
 
 # A token's factors are beta, its dot products, and then rows that are `room` long.
 BETA, _DOTS, ROWS = 0, 1, 32
@@ -106,6 +106,8 @@ def advancer(tokens: int) -> int:
     """
     side = 4 if tokens == 1 else 2  # so that the sums, and then the changes, fit registers
     width = side * LANES
+    # One token is bound by memory, so it prefetches in both its passes over the state.
+    abreast, passes = (ABREAST, 2) if tokens == 1 else (1, 1)
 
     def emit(builder: Builder, *arguments: Value) -> None:
         new, new_pitch, old, old_pitch, factors, room, pitch, key_dim, column, stream = arguments
@@ -126,7 +128,7 @@ def advancer(tokens: int) -> int:
             zeros = [filled(VECTOR, 0.0)] * side
             sums = {each: variables(builder, zeros) for each in product(members, (KEY, QUERY))}
             with loop(builder, LONG(0), key_dim, 1) as key:
-                if tokens == 1:  # then memory is the bound, and must never be idle
+                if passes == 2:
                     fetch(width)
                 state = _read(builder, cells(old, old_pitch, key, skipped))
                 for (token, row), totals in sums.items():
@@ -136,7 +138,7 @@ def advancer(tokens: int) -> int:
             return {each: [*map(builder.load, totals)] for each, totals in sums.items()}
 
         with (
-            prefetching(builder, stream, ABREAST, 2 if tokens == 1 else 1) as fetch,
+            prefetching(builder, stream, abreast, passes) as fetch,
             loop(builder, LONG(0), LONG(STRIP), width) as skipped,
         ):
             changes: list[list[Value]] = []
