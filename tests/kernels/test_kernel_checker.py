@@ -216,13 +216,17 @@ def test_triton_is_patched_only_inside_the_block():
 def operators(out, left, right, WHOLE: tl.constexpr):
     row, column = tl.arange(0, 4)[:, None], tl.arange(0, 8)
     a, b, cell = tl.load(left + row), tl.load(right + column), row * 8 + column
-    results = [a + b, 7 - a - b, a * b * 3, (a < b) & (a >= -2), (a < 2) & (b <= 1), a == b]
-    for nth in tl.static_range(6):
+    results = [
+        *(a + b, 7 - a - b, a * b * 3, (a < b) & (a >= -2), ~(a < 2) | (b <= 1), a == b),
+        *(a * a + b, a * (a + 1) + b),  # one form, first with one tensor as both operands
+        *(tl.where(a < b, 1, -b), tl.where(a < b, 1.0, -b) / 3, tl.maximum(a, b).to(tl.bfloat16)),
+        *(1 / (b * 0.0 + a * 0.0), 1 / (b * -0.0 + a * -0.0), (a < b) + True, (a < b) + 1),
+        a // b * 100 + a % b + 9 // b * 10000 + (a >> 1) if WHOLE else 0.1 * a - b,
+    ]
+    for nth in tl.static_range(16):
         tl.store(out + nth * 32 + cell, results[nth])
-    if WHOLE:
-        tl.store(out + 192 + cell, a // b * 100 + a % b + 9 // b * 10000)
-    else:
-        tl.store(out + 192 + cell, 0.1 * a - b)
+    wide = tl.arange(0, 1024)
+    tl.store(out + 512 + wide, tl.load(right + wide - 9, mask=(wide > 9) & (wide < 15), other=wide))
 
 
 @pytest.mark.parametrize("left", [torch.int32, torch.int64, torch.float32])
@@ -235,11 +239,28 @@ def test_the_short_cuts_give_what_triton_gives(left, right, monkeypatch):
         torch.tensor([-7, -2, 1, 9]).to(left),
         torch.tensor([-3, -2, -1, 1, 2, 3, 5, 9]).to(right),
     )
-    fast, slow = torch.zeros(2, 7 * 32, dtype=torch.float64)
-    with corrected():
+    first, fast, slow = torch.zeros(3, 1536, dtype=torch.float64)
+    with Checker().watching():
+        operators[(1,)](first, *(each + 10 for each in given), not left.is_floating_point)
         operators[(1,)](fast, *given, not left.is_floating_point)
+    with corrected():
         monkeypatch.setattr(interpreter, "shortcuts", lambda _: [])
         monkeypatch.setattr(interpreter, "_language", interpreter._language.__wrapped__)
         operators[(1,)](slow, *given, not left.is_floating_point)
     assert fast.equal(slow)
+    assert not fast.equal(first)
     assert fast[:32].tolist() == (given[0][:, None] + given[1]).flatten().tolist()
+
+
+@triton.jit
+def add_lanes(out, RIGHT: tl.constexpr):
+    lane = tl.arange(0, 4)
+    tl.store(out + lane, lane + tl.arange(0, RIGHT))
+
+
+def test_a_form_that_triton_refuses_is_refused_every_time():
+    with corrected():
+        for _ in range(2):
+            add_lanes[(1,)](torch.zeros(4), 4)
+            with pytest.raises(ValueError, match="incompatible dimensions"):
+                add_lanes[(1,)](torch.zeros(4), 8)

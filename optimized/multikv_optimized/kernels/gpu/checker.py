@@ -4,12 +4,14 @@ It finds what a comparison of results can miss: an access that is out of bounds 
 page, a race between programs, and a 32-bit overflow. It also counts the bytes moved.
 """
 
+import operator
 import os
 import sys
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
 from copy import copy
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,13 +21,14 @@ from triton.runtime import interpreter
 
 from multikv_contract import Page
 from multikv_optimized.kernels.batch import Array
-from multikv_optimized.kernels.gpu import shortcuts
-from multikv_optimized.kernels.gpu.interpreter import Change, changed, corrected, watchers
+from multikv_optimized.kernels.gpu import repeats, shortcuts
+from multikv_optimized.kernels.gpu.interpreter import changed, corrected, watchers
 from multikv_optimized.kernels.gpu.races import Access, race
 
 Blocks = Iterable[tuple[Page, Iterable[int]]]
 _builder = interpreter.interpreter_builder
-_NOT_KERNELS = (os.path.dirname(triton.__file__) + os.sep, __file__, shortcuts.__file__)
+_NOT_KERNELS = (os.path.dirname(triton.__file__) + os.sep, __file__, repeats.__file__)
+_ON_INTEGERS = {"add": operator.add, "subtract": operator.sub, "multiply": operator.mul}
 _checkers: list["Checker"] = []
 
 
@@ -144,7 +147,7 @@ class Checker:
                 start, size = value.data_ptr(), value.nbytes
             _set_origin(pointer.handle, _Origin(name, start, start + size))
 
-    def _hooks(self) -> list[Change]:
+    def _hooks(self) -> list[shortcuts.Change]:
         hooks = {
             "create_masked_load": self._load,
             "create_masked_store": self._store,
@@ -165,8 +168,8 @@ class Checker:
     def _arithmetic(self, original: Callable[..., Any], exact: np.ufunc) -> Callable[..., Any]:
         def checked(left: Any, right: Any) -> Any:
             result = original(left, right)
-            if result.data.dtype == np.int32 and (
-                np.count_nonzero(exact(left.data, right.data, dtype=np.int64) != result.data)
+            if result.data.dtype == np.int32 and _wrapped(
+                exact, left.data, right.data, result.data
             ):
                 what = f"a 32-bit {exact.__name__} overflows"
                 if self._writes is not None:
@@ -179,7 +182,7 @@ class Checker:
 
     def _load(self, pointers: Any, mask: Any, *others: Any, **named: Any) -> Any:
         self._check(pointers, mask.data, storing=False)
-        return type(_builder).create_masked_load(_builder, pointers, mask, *others, **named)
+        return shortcuts.load(pointers, mask, *others, **named)
 
     def _store(self, pointers: Any, values: Any, mask: Any, *others: Any) -> Any:
         if self._check(pointers, mask.data, storing=True) and (
@@ -205,11 +208,13 @@ class Checker:
         if not len(lanes):
             return False
         lanes.sort()
-        addresses = lanes if len(lanes) == 1 else lanes[np.append(True, lanes[1:] != lanes[:-1])]
+        addresses = lanes
+        if len(lanes) > 1 and np.count_nonzero(differs := lanes[1:] != lanes[:-1]) < len(differs):
+            addresses = np.concatenate((lanes[:1], lanes[1:][differs]))
         size = max(1, pointers.get_element_ty().primitive_bitwidth // 8)
         self.moved[self._kernel] += len(addresses) * size
         verb, (name, start, end, gap) = "writes" if storing else "reads", _origin(pointers)
-        low, high = int(addresses[0]), int(addresses[-1]) + size
+        low, high = addresses.item(0), addresses.item(-1) + size
         if low < start or high > end:
             side = f"{start - low:,} bytes before" if low < start else f"{high - end:,} bytes past"
             raise self._fault(f"{verb} out of bounds, {side} {name}{self._overflow}", name)
@@ -267,6 +272,12 @@ def _select(condition: Any, left: Any, right: Any) -> Any:
     return result
 
 
+def _wrapped(exact: np.ufunc, left: Array, right: Array, result: Array) -> bool:
+    if result.size == 1:
+        return bool(_ON_INTEGERS[exact.__name__](left.item(), right.item()) != result.item())
+    return bool(np.count_nonzero(exact(left, right, dtype=np.int64) != result))
+
+
 def _lanes_disagree(pointers: Array, values: Array, mask: Array) -> bool:
     lanes, bits = pointers[mask], values[mask].view(f"u{values.itemsize}")
     order = np.argsort(lanes)
@@ -277,9 +288,14 @@ def _lanes_disagree(pointers: Array, values: Array, mask: Array) -> bool:
 def _line() -> str:
     """Where the kernel is."""
     frame = sys._getframe(1)
-    while frame.f_back and frame.f_code.co_filename.startswith(_NOT_KERNELS):
+    while not (file := _kernel_file(frame.f_code.co_filename)) and frame.f_back:
         frame = frame.f_back
-    return f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"
+    return f"{file}:{frame.f_lineno}"
+
+
+@cache
+def _kernel_file(path: str) -> str:
+    return "" if path.startswith(_NOT_KERNELS) else os.path.basename(path)
 
 
 def _within(offsets: Array, size: int, pages: list[tuple[int, int]]) -> bool:

@@ -19,9 +19,8 @@ import triton.language as tl
 from triton.runtime import autotuner, interpreter
 
 from multikv_optimized.kernels.gpu.arithmetic import CORRECTIONS
-from multikv_optimized.kernels.gpu.shortcuts import shortcuts
+from multikv_optimized.kernels.gpu.shortcuts import Change, shortcuts
 
-Change = tuple[Any, str, Any]
 Watcher = Callable[[str, dict[str, Any], dict[str, Any]], AbstractContextManager[object]]
 
 # The last is entered around each launch, with the kernel's name, and with its arguments both as
@@ -80,7 +79,7 @@ def _launch(executor: Any, *positional: Any, **named: Any) -> None:
         visit = _visitor(stack)
         options = replace(_builder.options, sanitize_overflow=False)
         own = [(interpreter, "_patch_lang", visit), (_builder, "options", options)]
-        stack.enter_context(changed([*_language(), *CORRECTIONS, *own]))
+        stack.enter_context(changed([*_language(), *own]))
         visit(executor.fn)
         seen = {
             name: value if name in executor.constexprs else _typed(value, signature, name)
@@ -146,19 +145,20 @@ def _numpy_dtype_of(dtype: Any) -> Any:
 
 @cache
 def _language() -> list[Change]:
-    """What the interpreter changes in `triton.language`, found once."""
+    """What the interpreter changes in `triton.language`, found once, and what we change then."""
     scopes = [_patch_language(function) for function in (_loop, tl.sum.fn)]
     places = {(owner, name): None for scope in scopes for owner, name, _ in scope._changes}
     changes = [(owner, name, vars(owner)[name]) for owner, name in places]
     for scope in reversed(scopes):
         scope.restore()
-    return [
-        *changes,
-        *shortcuts({name: method for owner, name, method in changes if owner is tl.tensor}),
+    changes += [
+        *CORRECTIONS,
         (tl, "range", _loop),
         (tl.tensor, "__index__", lambda tensor: int(tensor.handle.data.item())),
         (interpreter, "_get_np_dtype", _numpy_dtype_of),
     ]
+    latest = {(owner, name): value for owner, name, value in (*changes, *shortcuts(changes))}
+    return [(*place, value) for place, value in latest.items()]
 
 
 def _visitor(stack: ExitStack) -> Callable[[Any], None]:

@@ -1,35 +1,59 @@
-"""Short cuts through Triton's type checking, on which its interpreter spends most of its time.
+"""Short cuts through Triton's interpreter, which spends little of its time on a tile's numbers."""
 
-They take only operands whose promotion is beyond doubt, and leave all others to Triton.
-"""
-
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import triton.language as tl
 from triton.runtime import interpreter
 
-_builder = interpreter.interpreter_builder
-_Handle = interpreter.TensorHandle
+from multikv_optimized.kernels.gpu.repeats import repeated
+
+Change = tuple[Any, str, Any]
+_builder, _Handle = interpreter.interpreter_builder, interpreter.TensorHandle
 _new_tensor, _new_block = tl.tensor.__init__, tl.block_type.__init__
-_NUMPY = {"int1": np.bool_, "int32": np.int32, "int64": np.int64, "fp32": np.float32}
-# For each operator, the builder's method for signed integers, for float32, and for truth values.
-_METHODS = {
-    "add": ("create_add", "create_fadd", None),
-    "sub": ("create_sub", "create_fsub", None),
-    "mul": ("create_mul", "create_fmul", None),
-    "floordiv": ("create_sdiv", None, None),
-    "mod": ("create_srem", None, None),
-    "and": ("create_and", None, "create_and"),
-    "lt": ("create_icmpSLT", "create_fcmpOLT", None),
-    "le": ("create_icmpSLE", "create_fcmpOLE", None),
-    "gt": ("create_icmpSGT", "create_fcmpOGT", None),
-    "ge": ("create_icmpSGE", "create_fcmpOGE", None),
-    "eq": ("create_icmpEQ", "create_fcmpOEQ", None),
+_load = interpreter.InterpreterBuilder.create_masked_load
+_OPERATORS = "add sub mul truediv floordiv mod and or xor lshift rshift lt le gt ge eq ne"
+_ELEMENTWISE = {
+    *(f"__{side}{name}__" for name in _OPERATORS.split() for side in ("", "r")),
+    *("__neg__", "__invert__", "to", "where", "minimum", "maximum", "exp", "abs", "div_rn"),
 }
+_REPEATED = {*_ELEMENTWISE, "__getitem__", "load", "store", "arange", "full", "trans", "dot"}
+_PLAIN = {"int32", "int64", "fp32"}
+_MANY_LANES = 512
+_BOOL = np.dtype(bool)
 _tensors: dict[str, dict[str, Any]] = {}
 _blocks: dict[tuple[Any, ...], dict[str, Any]] = {}
+
+
+def shortcuts(changes: list[Change]) -> list[Change]:
+    """To make after the `changes` that give the language its interpreter."""
+    latest = {(owner, name): value for owner, name, value in changes}
+    return [
+        *(
+            (owner, name, repeated(builtin, elementwise=name in _ELEMENTWISE))
+            for (owner, name), builtin in latest.items()
+            if name in _REPEATED and owner in (tl, tl.core, tl.math, tl.tensor)
+        ),
+        (tl.tensor, "__init__", _tensor),
+        (tl.block_type, "__init__", _block),
+        (_builder, "binary_op", _binary(latest[_builder, "binary_op"])),
+        (_builder, "create_addptr", _moved),
+        (_builder, "create_splat", lambda kind, handle: _spread(handle, kind.shape)),
+        (_builder, "create_broadcast", _spread),
+        (_builder, "create_expand_dims", _with_axis),
+    ]
+
+
+def load(pointers: Any, mask: Any, other: Any, *rest: Any, **named: Any) -> Any:
+    """Triton's own visits every lane, and most lanes of a wide tile are masked."""
+    live = mask.data.astype(bool, copy=False)
+    if live.size < _MANY_LANES or other is None:
+        return _load(_builder, pointers, mask, other, *rest, **named)
+    own = (_handle(one.data[live], one.dtype) for one in (pointers, mask, other))
+    found = _load(_builder, *own, *rest, **named)
+    data = other.data.astype(found.data.dtype)
+    data[live] = found.data
+    return _handle(data, found.dtype)
 
 
 def _tensor(self: Any, handle: Any, type: Any) -> None:
@@ -50,51 +74,36 @@ def _block(self: Any, element_ty: Any, shape: Any) -> None:
     vars(self).update(_blocks[key], element_ty=element_ty)
 
 
-def _operand(other: Any, dtype: Any) -> Any:
-    """The handle of a tensor; or of a Python number, if it takes on `dtype`."""
-    if type(other) is tl.tensor:
-        return other.handle
-    number = other.value if type(other) is tl.constexpr else other
-    if type(number) is int and abs(number) < 2**31:
-        dtype = tl.int32 if dtype.is_ptr() else dtype
-        if dtype.name in ("int32", "int64", "fp32"):
-            return _Handle(np.array([number], _NUMPY[dtype.name]), dtype)
-    if type(number) is float and dtype.name == "fp32" and 1e-30 < abs(number) < 1e30:
-        return _Handle(np.array([number], np.float32), dtype)
-    return None
+def _handle(data: Any, dtype: Any) -> Any:
+    handle = object.__new__(_Handle)
+    handle.data, handle.dtype, handle.attr = data, dtype, {}
+    return handle
 
 
-def _operator(name: str, slow: Callable[..., Any], *, reflected: bool) -> Callable[..., Any]:
-    integers, floats, truths = _METHODS[name]
-    methods = {"int32": integers, "int64": integers, "fp32": floats, "int1": truths}
+def _binary(slow: Any) -> Any:
+    def binary(left: Any, right: Any, operation: Any) -> Any:
+        is_plain = left.dtype.name in _PLAIN or operation is np.bitwise_and
+        if not is_plain or left.data.dtype is not right.data.dtype:
+            return slow(left, right, operation)
+        data = operation(left.data, right.data)
+        return _handle(data, tl.int1 if data.dtype is _BOOL else left.dtype)
 
-    def fast(self: Any, other: Any, *others: Any, **named: Any) -> Any:
-        left, right, dtype = self.handle, _operand(other, self.dtype), self.dtype
-        if right is None:
-            return slow(self, other, *others, **named)
-        its = other.dtype if type(other) is tl.tensor else right.dtype
-        if {dtype.name, its.name} == {"int32", "int64"}:
-            dtype = its = tl.int64
-            left, right = (_Handle(one.data.astype(np.int64), dtype) for one in (left, right))
-        if name == "add" and dtype.is_ptr() and its.name in ("int32", "int64"):
-            handle = _builder.create_addptr(left, right)
-        elif (method := methods.get(dtype.name)) and its.name == dtype.name:
-            handle = getattr(_builder, method)(*((right, left) if reflected else (left, right)))
-            dtype = handle.dtype
-        else:
-            return slow(self, other, *others, **named)
-        is_block = self.type.is_block() or (type(other) is tl.tensor and other.type.is_block())
-        return tl.tensor(handle, tl.block_type(dtype, [*handle.data.shape]) if is_block else dtype)
-
-    return fast
+    return binary
 
 
-def shortcuts(language: dict[str, Callable[..., Any]]) -> list[tuple[Any, str, Any]]:
-    """`language` has the methods that the interpreter gives a tensor."""
-    operators = [
-        (tl.tensor, method, _operator(name, language[method], reflected=bool(side)))
-        for name in _METHODS
-        for side in ("", "r")
-        if (method := f"__{side}{name}__") in language
-    ]
-    return [(tl.tensor, "__init__", _tensor), (tl.block_type, "__init__", _block), *operators]
+def _moved(pointers: Any, offsets: Any) -> Any:
+    steps = offsets.data.astype(np.uint64)
+    steps *= max(1, pointers.dtype.element_ty.primitive_bitwidth // 8)
+    return _handle(pointers.data + steps, pointers.dtype)
+
+
+def _spread(handle: Any, shape: Any) -> Any:
+    sizes = [getattr(size, "value", size) for size in getattr(shape, "values", shape)]
+    data = np.empty(sizes, handle.data.dtype)
+    data[...] = handle.data
+    return _handle(data, handle.dtype)
+
+
+def _with_axis(handle: Any, axis: int) -> Any:
+    shape = handle.data.shape
+    return _handle(handle.data.reshape(*shape[:axis], 1, *shape[axis:]), handle.dtype)
