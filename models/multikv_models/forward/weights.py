@@ -17,9 +17,9 @@ def seed_weights(model: nn.Module, seed: int, layers: int) -> None:
     for name, tensor in model.state_dict().items():
         if name.endswith("tid2eid"):
             tensor.copy_(torch.arange(tensor.shape[1]))
+    random = np.random.RandomState()  # numpy promises never to change its stream
     for name, parameter in model.named_parameters():
-        # numpy promises never to change the stream of RandomState.
-        random = np.random.RandomState([seed, zlib.crc32(name.encode())])
+        random.seed([seed, zlib.crc32(name.encode())])
         noise = torch.from_numpy(random.standard_normal(parameter.shape))
         if any(f".{output}" in name for output in ("o_proj", "out_proj", "o_b_proj", "down_proj")):
             noise *= min(1.0, 4 / layers) ** 0.5  # or depth would amplify rounding errors
