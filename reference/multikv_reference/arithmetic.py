@@ -14,49 +14,52 @@ def pooled_row(rows: Tensor, pooling: Pooling) -> Tensor:
     """
     if pooling.bias is None:
         return rows.mean(dim=0)
-    channels = pooling.bias.shape[1]
-    values, gates = [], []
-    for number, row in enumerate(rows):
-        used = slice(None)
-        if pooling.overlap:
-            in_run_before = number < len(rows) - pooling.ratio
-            used = slice(channels // 2) if in_run_before else slice(channels // 2, None)
-        values.append(row[:channels][used])
-        gates.append((row[channels : 2 * channels] + pooling.bias[number % pooling.ratio])[used])
-    return (torch.stack(values) * torch.stack(gates).softmax(dim=0)).sum(dim=0)
+    channels, before = pooling.bias.shape[1], len(rows) - pooling.ratio
+    values = rows[:, :channels]
+    gates = rows[:, channels : 2 * channels] + pooling.bias.repeat(len(rows) // pooling.ratio, 1)
+    if pooling.overlap:
+        half = channels // 2
+        values = torch.cat([values[:before, :half], values[before:, half:]])
+        gates = torch.cat([gates[:before, :half], gates[before:, half:]])
+    return (values * gates.softmax(dim=0)).sum(dim=0)
 
 
-def row_score(key: Tensor, query: Tensor, weights: Tensor) -> float:
-    """query [heads, n], weights [heads]. Only the first n numbers of `key` count."""
-    return float(weights @ (query @ key[: query.shape[1]]).relu())
+def row_scores(keys: Tensor, query: Tensor, weights: Tensor) -> list[float]:
+    """keys [rows, width], query [heads, n], weights [heads]. Only a key's first n numbers count."""
+    # A matrix product might round two equal keys differently, and so break their tie.
+    products = (keys[:, None, : query.shape[1]] * query).sum(dim=2)  # [rows, heads]
+    return (weights * products.relu()).sum(dim=1).tolist()
 
 
-def best_rows(keys: dict[int, Tensor], query: Tensor, weights: Tensor, k: int) -> list[int]:
+def best_rows(scores: dict[int, float], k: int) -> list[int]:
     """The k rows with the highest scores, ascending. The lower row wins a tie.
 
-    >>> keys = {row: torch.tensor([key]) for row, key in enumerate([1.0, 1.0, 2.0])}
-    >>> best_rows(keys, torch.ones(1, 1), torch.ones(1), k=2)
+    >>> best_rows({0: 1.0, 1: 1.0, 2: 2.0}, k=2)
     [0, 2]
     """
-    ranked = sorted(keys, key=lambda row: (-row_score(keys[row], query, weights), row))
+    ranked = sorted(scores, key=lambda row: (-scores[row], row))
     return sorted(ranked[:k])
 
 
 def attention(query: Tensor, keys: Tensor, values: Tensor, sinks: Tensor | None) -> Tensor:
     """query [query heads, key_dim], already scaled; keys and values [rows, heads, dim]."""
-    results = []
-    for query_head in range(len(query)):
-        head = query_head // (len(query) // keys.shape[1])
-        logits = keys[:, head] @ query[query_head]
-        if sinks is not None:
-            logits = torch.cat([logits, sinks[query_head, None]])
-        results.append(logits.softmax(dim=0)[: len(keys)] @ values[:, head])
-    return torch.stack(results)
+    rows, heads, key_dim = keys.shape
+    logits = query.reshape(heads, -1, key_dim) @ keys.permute(1, 2, 0)  # [heads, its queries, rows]
+    if sinks is not None:
+        logits = torch.cat([logits, sinks.reshape(heads, -1, 1)], dim=2)
+    weights = logits.softmax(dim=2)[..., :rows]
+    return (weights @ values.transpose(0, 1)).flatten(0, 1)
 
 
 def delta_rule(
     state: Tensor, key: Tensor, value: Tensor, log_decay: Tensor, beta: Tensor
 ) -> Tensor:
-    """One head's state [key_dim, value_dim] decays, then moves what it recalls towards `value`."""
-    state = state * log_decay.exp()[:, None]
-    return state + torch.outer(key, beta * (value - key @ state))
+    """Each head's state decays, then moves what it recalls towards `value`."""
+    state = state * log_decay.exp()[..., None]
+    change = beta[..., None] * (value - recall(state, key))
+    return state + key[..., :, None] * change[..., None, :]
+
+
+def recall(state: Tensor, key: Tensor) -> Tensor:
+    """state [..., key_dim, value_dim] and key [..., key_dim] give [..., value_dim]."""
+    return (key[..., None] * state).sum(dim=-2)

@@ -1,16 +1,24 @@
-"""The store level, one token and one row at a time. The contract's `Store` states each rule."""
+"""The store level, one token at a time. The contract's `Store` states each rule."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from multikv_contract import Container, Index, PagedSlot, Plan, RecurrentSlot, Step, Unsupported
 from multikv_contract.store import Pooled, Pooling, Reading, Selection
 from multikv_contract.topology import KvCache, PagedCache, StateCache, Topology
-from multikv_reference.arithmetic import attention, best_rows, delta_rule, pooled_row
+from multikv_reference.arithmetic import (
+    attention,
+    best_rows,
+    delta_rule,
+    pooled_row,
+    recall,
+    row_scores,
+)
 from multikv_reference.pages import (
     C,
     Pages,
@@ -23,6 +31,8 @@ from multikv_reference.pages import (
 from multikv_reference.rows import decode, encode, number_bytes, scale_bytes
 from multikv_reference.sizes import head_width, heads, row_bytes
 from multikv_reference.tables import first_seen
+
+Seen = tuple[list[int], Tensor]  # which rows of its request a token reads, and those: [rows, width]
 
 
 class Token(NamedTuple):
@@ -76,18 +86,19 @@ class RowStore:
 
     def pool(self, slot: PagedSlot, rows: Tensor, pooling: Pooling) -> Tensor:
         pages, ratio = self._paged[slot], pooling.ratio
-        fresh = iter(decode(pages.cache, self._encoded(pages.cache, rows)).flatten(1))
+        fresh = decode(pages.cache, self._encoded(pages.cache, rows)).flatten(1)
         pooled = []
         for chunk, (start, end) in enumerate(zip(self._step.starts, self._step.ends, strict=True)):
             old, new = start // pages.cache.tokens_per_row, end // pages.cache.tokens_per_row
-            own = {row: next(fresh) for row in range(old, new)}
-            for run in range(max(old - pooling.again, 0) // ratio, new // ratio):
-                first = run - 1 if pooling.overlap and run > 0 else run
-                members = [
-                    own[row] if row in own else self._row(pages, chunk, row)
-                    for row in range(first * ratio, (run + 1) * ratio)
-                ]
-                pooled.append(pooled_row(torch.stack(members), pooling))
+            runs = range(max(old - pooling.again, 0) // ratio, new // ratio)
+            own, fresh = fresh[: new - old], fresh[new - old :]
+            if not runs:
+                continue
+            firsts = [max(run - pooling.overlap, 0) * ratio for run in runs]
+            members = torch.cat([self._rows(pages, chunk, range(firsts[0], old)), own])
+            for run, first in zip(runs, firsts, strict=True):
+                span = slice(first - firsts[0], (run + 1) * ratio - firsts[0])
+                pooled.append(pooled_row(members[span], pooling))
         if not pooled:
             return pooled_row(torch.zeros(ratio, rows.shape[1]), pooling)[None][:0]
         return torch.stack(pooled)
@@ -97,9 +108,9 @@ class RowStore:
     ) -> Selection:
         rows = torch.zeros(len(self._tokens), k, dtype=torch.int32)
         counts = torch.zeros(len(self._tokens), dtype=torch.int32)
-        for token in self._tokens:
-            seen = self._visible_keys(keys, token)
-            best = best_rows(seen, queries[token.number], weights[token.number], k)
+        for token, (visible, seen) in zip(self._tokens, self._keys(keys), strict=True):
+            scores = row_scores(seen, queries[token.number], weights[token.number])
+            best = best_rows(dict(zip(visible, scores, strict=True)), k)
             rows[token.number, : len(best)] = torch.tensor(best)
             counts[token.number] = len(best)
         return Selection(self._padded(rows), self._padded(counts))
@@ -121,15 +132,8 @@ class RowStore:
         else:
             key, value = slice(None), slice(value_dim)
         results = []
-        for token in self._tokens:
-            rows = []
-            for reading in readings:
-                pages, selection = self._paged[reading.slot], reading.selection
-                wanted = visible_rows(pages.cache, token.position)
-                if selection is not None:
-                    wanted = selection.rows[token.number, : selection.counts[token.number]].tolist()
-                rows.append(self._rows(pages, token.chunk, wanted))
-            seen = torch.cat(rows).view(-1, heads(first), head_width(first))
+        for token, *read in zip(self._tokens, *map(self._read, readings), strict=True):
+            seen = torch.cat([rows for _, rows in read]).view(-1, heads(first), head_width(first))
             query = queries[token.number].float() * scale
             results.append(attention(query, seen[..., key], seen[..., value], sinks))
         return self._padded(torch.stack(results))
@@ -177,10 +181,9 @@ class RowStore:
         for token in self._tokens:
             if token.position == self._step.starts[token.chunk]:
                 state = self._state(pages, tensor, token).float()
-            for head in range(len(state)):
-                at = token.number, head
-                state[head] = delta_rule(state[head], keys[at], values[at], log_decay[at], beta[at])
-                results[at] = queries[at] @ state[head]
+            at = token.number
+            state = delta_rule(state, keys[at], values[at], log_decay[at], beta[at])
+            results[at] = recall(state, queries[at])
             self._save_state(pages, tensor, token, state)
         return results
 
@@ -192,14 +195,25 @@ class RowStore:
     def _padded(self, results: Tensor) -> Tensor:
         return torch.cat([results, results.new_zeros(self._step.padding, *results.shape[1:])])
 
-    def _visible_keys(self, keys: PagedSlot | Pooled, token: Token) -> dict[int, Tensor]:
-        if isinstance(keys, Pooled):
-            run = keys.tokens_per_row
-            before = sum(end // run for end in self._step.ends[: token.chunk])
-            return {row: keys.rows[before + row] for row in range((token.position + 1) // run)}
-        pages = self._paged[keys]
-        visible = visible_rows(pages.cache, token.position)
-        return dict(zip(visible, self._rows(pages, token.chunk, visible), strict=True))
+    def _keys(self, keys: PagedSlot | Pooled) -> Iterator[Seen]:
+        """For each token, the keys that it sees."""
+        if not isinstance(keys, Pooled):
+            yield from self._read(Reading(keys))
+            return
+        for token in self._tokens:
+            before = sum(end // keys.tokens_per_row for end in self._step.ends[: token.chunk])
+            count = (token.position + 1) // keys.tokens_per_row
+            yield list(range(count)), keys.rows[before : before + count]
+
+    def _read(self, reading: Reading) -> Iterator[Seen]:
+        """For each token, the rows that it reads. Those of a chunk's tokens are loaded together."""
+        pages = self._paged[reading.slot]
+        for chunk, tokens in groupby(self._tokens, lambda token: token.chunk):
+            wanted = [_wanted(pages.cache, reading.selection, token) for token in tokens]
+            places = {row: place for place, row in enumerate(sorted(set().union(*wanted)))}
+            loaded = self._rows(pages, chunk, places)
+            for rows in wanted:
+                yield rows, loaded[np.array([places[row] for row in rows], np.int64)]
 
     def _block(self, pages: Pages[C], chunk: int, column: int) -> int:
         table = self._index.block_table_for_group(pages.group_id)
@@ -209,21 +223,13 @@ class RowStore:
     def _token_slot(self, pages: Pages[C], token: Token) -> int:
         return int(self._step.slots[pages.group_id.value][token.number])
 
-    def _row(self, pages: Pages[PagedCache], chunk: int, row: int) -> Tensor:
-        """Row `row` of the chunk's request, through its block table: [width]."""
-        position = row * pages.cache.tokens_per_row
-        column = 0 if pages.group.keep == "ring" else position // pages.group.block_tokens
-        place = position % pages.group.block_tokens // pages.cache.tokens_per_row
-        data = load_rows(pages, self._block(pages, chunk, column), [place])
-        return decode(pages.cache, data).flatten()
-
-    def _rows(self, pages: Pages[PagedCache], chunk: int, rows: list[int]) -> Tensor:
-        """The same for many rows, not of a ring, a page at a time: [rows, width]."""
+    def _rows(self, pages: Pages[PagedCache], chunk: int, rows: Iterable[int]) -> Tensor:
+        """Rows of the chunk's request, through its block table, a page at a time: [rows, width]."""
         cache = pages.cache
         in_page = pages.group.block_tokens // cache.tokens_per_row
         found = [torch.zeros(0, heads(cache), row_bytes(cache), dtype=torch.uint8)]
         for column, own in groupby(rows, lambda row: row // in_page):
-            block = self._block(pages, chunk, column)
+            block = self._block(pages, chunk, 0 if pages.group.keep == "ring" else column)
             found.append(load_rows(pages, block, [row % in_page for row in own]))
         return decode(cache, torch.cat(found)).flatten(1)
 
@@ -242,6 +248,13 @@ class RowStore:
 
 def _row_form(cache: PagedCache) -> tuple[int, int, int]:
     return heads(cache), head_width(cache), cache.key_dim if isinstance(cache, KvCache) else 0
+
+
+def _wanted(cache: PagedCache, selection: Selection | None, token: Token) -> list[int]:
+    rows = visible_rows(cache, token.position)
+    if selection is not None:
+        rows = selection.rows[token.number, : selection.counts[token.number]].tolist()
+    return rows
 
 
 def visible_rows(cache: PagedCache, position: int) -> list[int]:

@@ -13,7 +13,7 @@ from multikv_conformance.suite.settings import Settings
 from multikv_conformance.verdict.finding import Mismatch
 from multikv_contract import Selection
 from multikv_reference import ReferenceBackend, store
-from multikv_reference.arithmetic import attention, best_rows, delta_rule, pooled_row, row_score
+from multikv_reference.arithmetic import attention, best_rows, delta_rule, pooled_row
 from multikv_reference.pages import save_tensor
 from multikv_reference.rows import encode
 from multikv_reference.store import RowStore, visible_rows
@@ -99,8 +99,8 @@ def saving(dtype, change):
 
 
 def scoring(change):
-    def best(keys, query, weights, k):
-        scores = {row: change(row_score(key, query, weights), row) for row, key in keys.items()}
+    def best(scores, k):
+        scores = {row: change(score, row) for row, score in scores.items()}
         kept = [row for row in scores if scores[row] is not None]
         return sorted(sorted(kept, key=lambda row: -scores[row])[:k])
 
@@ -108,7 +108,8 @@ def scoring(change):
 
 
 def stepping(change):
-    return computing(delta_rule=lambda *given: delta_rule(*change(*given)))
+    """`change` has one head's state and inputs."""
+    return computing(delta_rule=lambda *given: delta_rule(*torch.vmap(change)(*given)))
 
 
 def tapping(dtype):
@@ -220,8 +221,12 @@ def one_tile_of_bias(cache, pooling):
 
 
 class PoolsFrom12Bits(RowStore):
-    def _row(self, pages, chunk, row):
-        return super()._row(pages, chunk, row % 4096)
+    def pool(self, *arguments):
+        def rows(pages, chunk, rows):
+            return RowStore._rows(self, pages, chunk, [row % 4096 for row in rows])
+
+        with patch.object(self, "_rows", rows):
+            return super().pool(*arguments)
 
 
 class RestartsLongChunks(RowStore):
@@ -257,9 +262,9 @@ LONG = {
         lambda cache, rows: rows[:SPLIT] if cache.tokens_per_row > 1 else rows
     ),
     "4,096 candidates": computing(
-        best_rows=lambda keys, *rest: best_rows(dict(list(keys.items())[:4096]), *rest)
+        best_rows=lambda scores, k: best_rows(dict(list(scores.items())[:4096]), k)
     ),
-    "k of 1,024": computing(best_rows=lambda *given: best_rows(*given[:3], min(given[3], SPLIT))),
+    "k of 1,024": computing(best_rows=lambda scores, k: best_rows(scores, min(k, SPLIT))),
     "one tile of bias": pooling_with(one_tile_of_bias),
     "again of 1,024": pooling_with(lambda _, p: replace(p, again=min(p.again, SPLIT))),
     "12-bit rows": PoolsFrom12Bits,

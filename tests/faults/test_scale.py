@@ -11,9 +11,9 @@ from multikv_conformance.suite.catalogue import catalogue
 from multikv_conformance.suite.settings import Settings
 from multikv_conformance.verdict.finding import Mismatch
 from multikv_contract import FlatIndex, Selection
-from multikv_reference import ReferenceBackend, arithmetic
+from multikv_reference import ReferenceBackend
 from multikv_reference.allocate import ListAllocator
-from multikv_reference.arithmetic import row_score
+from multikv_reference.arithmetic import row_scores
 from multikv_reference.index import ScanningIndex
 from multikv_reference.plan import plan
 from multikv_reference.store import RowStore
@@ -93,12 +93,12 @@ class ClearsItsInput(RowStore):
 
 class RanksInBfloat16(RowStore):
     def select(self, keys, queries, weights, k):
-        with patch.object(arithmetic, "row_score", lambda *given: rounded(row_score(*given))):
+        with patch("multikv_reference.store.row_scores", rounded_scores):
             return super().select(keys, queries, weights, k)
 
 
-def rounded(score):
-    return torch.tensor(score).bfloat16().item()
+def rounded_scores(*given):
+    return torch.tensor(row_scores(*given)).bfloat16().tolist()
 
 
 class ReadsAtLeastOneRow(RowStore):

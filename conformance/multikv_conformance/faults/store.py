@@ -1,6 +1,6 @@
 """Faulty stores."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -21,7 +21,7 @@ from multikv_contract import (
 )
 from multikv_reference.pages import C, Pages, load_tensor
 from multikv_reference.sizes import content_bytes
-from multikv_reference.store import RowStore, Token
+from multikv_reference.store import RowStore, Seen, Token
 
 
 class _Store(RowStore):
@@ -86,19 +86,19 @@ class MaskByProduct(_Store):
             size, run = pages.group.block_tokens, pages.cache.tokens_per_row
             for token in self._tokens:
                 end = self._step.ends[token.chunk]
-                for row in range(end // run, (end + -end % size) // run):
-                    results[token.number] += 0 * self._row(pages, token.chunk, row).sum()
+                unwritten = range(end // run, (end + -end % size) // run)
+                results[token.number] += 0 * self._rows(pages, token.chunk, unwritten).sum()
         return results
 
 
 class RingFromZero(_Store):
     """A ring that has wrapped is read as if its oldest row stood in its first place."""
 
-    def _row(self, pages: Pages[PagedCache], chunk: int, row: int) -> Tensor:
+    def _rows(self, pages: Pages[PagedCache], chunk: int, rows: Iterable[int]) -> Tensor:
         if pages.group.keep == "ring":
             oldest = max(self._step.starts[chunk] - pages.group.block_tokens, 0)
-            row -= oldest // pages.cache.tokens_per_row
-        return super()._row(pages, chunk, row)
+            rows = [row - oldest // pages.cache.tokens_per_row for row in rows]
+        return super()._rows(pages, chunk, rows)
 
 
 class ShortPromptAsDecode(_Store):
@@ -131,7 +131,8 @@ class WindowOfGroup(_Store):
 class SelectWithinChunk(_Store):
     """The indexer scores only the rows of the current chunk."""
 
-    def _visible_keys(self, keys: PagedSlot | Pooled, token: Token) -> dict[int, Tensor]:
+    def _keys(self, keys: PagedSlot | Pooled) -> Iterator[Seen]:
         run = (keys if isinstance(keys, Pooled) else self._paged[keys].cache).tokens_per_row
-        first = self._step.starts[token.chunk] // run
-        return {row: key for row, key in super()._visible_keys(keys, token).items() if row >= first}
+        for token, (rows, seen) in zip(self._tokens, super()._keys(keys), strict=True):
+            earlier = sum(row < self._step.starts[token.chunk] // run for row in rows)
+            yield rows[earlier:], seen[earlier:]
