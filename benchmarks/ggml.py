@@ -10,7 +10,7 @@ import subprocess
 from ctypes import c_bool, c_int64, c_size_t, c_void_p
 from functools import cache
 from pathlib import Path
-from typing import ClassVar, cast
+from typing import ClassVar
 from weakref import finalize
 
 import torch
@@ -19,7 +19,7 @@ from torch import Tensor
 from benchmarks.timing import Skipped
 from multikv_contract import BadInput
 
-_TYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 30, torch.float8_e4m3fn: 43}
+_TYPES = {torch.float32: 0, torch.float16: 1}
 _OPTIONS = (
     *("CMAKE_BUILD_TYPE=Release", "GGML_NATIVE=ON", "BUILD_SHARED_LIBS=ON", "GGML_CCACHE=OFF"),
     *(f"LLAMA_BUILD_{part}=OFF" for part in ("COMMON", "TESTS", "TOOLS", "EXAMPLES", "APP")),
@@ -80,33 +80,30 @@ def _call(name: str, *arguments: object) -> c_void_p:
 
 
 class Operation:
-    """A graph of one `ggml_<name>`, on copies of the tensors and as many threads as torch has.
+    """A graph of one `ggml_<name>`, on one copy of each tensor and as many threads as torch has.
 
     ggml counts dimensions from torch's last to its first.
     """
 
     def __init__(self, name: str, *arguments: object) -> None:
-        arena, inputs = _call("init", _Arena(1 << 20, None, True)), {}
-        for place, given in enumerate(arguments):
-            if isinstance(given, Tensor):
-                shape = (c_int64 * given.ndim)(*reversed(given.shape))
-                inputs[place] = _call("new_tensor", arena, _TYPES[given.dtype], given.ndim, shape)
-        self._result = _call(name, arena, *(inputs.get(*each) for each in enumerate(arguments)))
+        arena, made = _call("init", _Arena(1 << 20, None, True)), {}
+        tensors = {id(given): given for given in arguments if isinstance(given, Tensor)}
+        for key, given in tensors.items():
+            shape = (c_int64 * given.ndim)(*reversed(given.shape))
+            made[key] = _call("new_tensor", arena, _TYPES[given.dtype], given.ndim, shape)
+        self._result = _call(name, arena, *(made.get(id(given), given) for given in arguments))
         self._graph, self._cpu = _call("new_graph", arena), _call("backend_cpu_init")
         _call("build_forward_expand", self._graph, self._result)
         _call("backend_cpu_set_n_threads", self._cpu, torch.get_num_threads())
         memory = _call("backend_alloc_ctx_tensors", arena, self._cpu)
         if not memory:
             raise MemoryError(f"ggml_{name}")
-        for free, held in (
-            ("free", arena),
-            ("backend_free", self._cpu),
-            ("backend_buffer_free", memory),
-        ):
-            finalize(self, _call, free, held)
-        for place, tensor in inputs.items():
-            source = cast(Tensor, arguments[place]).contiguous()
-            ctypes.memmove(_call("get_data", tensor), source.data_ptr(), source.nbytes)
+        finalize(self, _call, "free", arena)
+        finalize(self, _call, "backend_free", self._cpu)
+        finalize(self, _call, "backend_buffer_free", memory)
+        for key, given in tensors.items():
+            source = given.contiguous()
+            ctypes.memmove(_call("get_data", made[key]), source.data_ptr(), source.nbytes)
 
     def __call__(self) -> None:
         _call("backend_graph_compute", self._cpu, self._graph)

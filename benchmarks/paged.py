@@ -84,7 +84,8 @@ def decode_lines(
 def _flash_attention(queries: Tensor, keys: Tensor, values: Tensor, scale: float) -> ggml.Operation:
     """With 16-bit rows in float16, llama.cpp's default and the fastest of its narrow types."""
     if keys.dtype != torch.float32:
-        keys, values = keys.half(), values.half()
+        halves = keys.half()
+        keys, values = halves, halves if values is keys else values.half()
     options = map(c_float, (scale, 0, 0))
     return ggml.Operation("flash_attn_ext", queries.float(), keys, values, None, *options)
 
