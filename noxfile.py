@@ -46,12 +46,6 @@ def lint(session: nox.Session) -> None:
     session.run(str(Path(PYTHON).with_name("lint-imports")))
 
 
-@nox.session(name="compile")
-def compile_kernels(session: nox.Session) -> None:
-    """Compile the Triton kernels for sm_80, sm_90 and sm_100. Needs no GPU."""
-    python(session, "-m", "multikv_optimized.kernels.compile")
-
-
 @nox.session
 def long(session: nox.Session) -> None:
     """Run a million generated events through both allocators."""

@@ -5,9 +5,10 @@ makes the same call on the same bytes, and its numbers fill the result.
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import fields, is_dataclass
 from typing import Any, ClassVar, cast
+from unittest import mock
 
 import torch
 from torch import Tensor
@@ -17,7 +18,8 @@ from torch.utils._python_dispatch import _disable_current_modes
 from gpu.standin.device import Device
 from gpu.standin.memory import device_of
 from gpu.standin.waiting import without_waiting
-from multikv_conformance.judges.relay import OPERATIONS
+from multikv_conformance.judges.relay import OPERATIONS, with_tensors
+from multikv_conformance.judges.served import ServedStore
 from multikv_contract import Allocator, Index, Options, Plan, Store, Topology
 from multikv_optimized import OptimizedBackend, paths
 from multikv_optimized.kernels.gpu.runtime import Launch, intercepted
@@ -40,6 +42,7 @@ class StandIn(OptimizedBackend):
         super().__init__("cuda", precision=cast(Any, self.precision))
         if not self._open:
             self._plug.enter_context(self.gpu.plugged_in())
+            self._plug.enter_context(_sparing_the_host())
         self._open.add(self)
 
     def close(self) -> None:
@@ -100,6 +103,26 @@ class _Store:
             return result
 
         return call
+
+
+def _sparing_the_host() -> AbstractContextManager[object]:
+    """Most of the suite's work is the reference's, on the host, where the rules only cost time."""
+    plain = ServedStore.call
+
+    def call(store: ServedStore, operation: str, *arguments: Any) -> Any:
+        given = [store._memory]
+
+        def note(tensor: Tensor) -> Tensor:
+            given.append(tensor)
+            return tensor
+
+        with DisableTorchFunction():
+            with_tensors(list(arguments), note)
+            if not any(map(device_of, given)):
+                return plain(store, operation, *arguments)
+        return plain(store, operation, *arguments)
+
+    return mock.patch.object(ServedStore, "call", call)
 
 
 def _tensors(result: Any) -> list[Tensor]:

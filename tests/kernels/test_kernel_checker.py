@@ -13,7 +13,7 @@ tl = triton.language
 from multikv_optimized.kernels.gpu.checker import Checker, KernelFault  # noqa: E402
 from multikv_optimized.kernels.gpu.interpreter import corrected  # noqa: E402
 from multikv_optimized.kernels.gpu.runtime import KERNELS, kernel  # noqa: E402
-from multikv_optimized.kernels.layers import LAYERS  # noqa: E402
+from multikv_optimized.kernels.layers import deepseek, glm, qwen  # noqa: E402
 
 pytestmark = pytest.mark.usefixtures("interpreter")
 
@@ -79,9 +79,14 @@ def test_bfloat16_rounds_and_multiplies_as_in_torch():
 
 
 def test_the_miniature_layers_pass_it_and_launch_every_kernel(interpreter):
+    layers = (
+        glm("glm", "float32", 6, heads=4, dim=32, index=8, k=4, state=(2, 16)),
+        qwen("qwen", "float32", 4, heads=4, dim=16, index=(32, 12), k=4, state=(48, 2, 12)),
+        deepseek("deepseek", "float32", 4, heads=4, dim=16, index=(32, 8), k=4, heavy=16),
+    )
     with Checker().watching() as checker:
-        for layer in LAYERS[:3]:
-            layer.rehearse(interpreter)
+        for layer in layers:
+            layer.rehearse(interpreter, earlier=0)
     assert set(checker.moved) == {one.name for one in KERNELS} - {"move", "square"}
 
 

@@ -69,8 +69,7 @@ class Watch:
             self._lasting.callback(faulthandler.disable)
             self._trace_exits()
         self._notice_debuggers()
-        self._ticker = threading.Thread(target=self._tick, daemon=True)
-        self._ticker.start()
+        threading.Thread(target=self._tick, daemon=True).start()
 
     def call(self, function: Callable[[], T]) -> T:
         """For loading and closing. If it raises, what it printed goes to stderr."""
@@ -99,7 +98,6 @@ class Watch:
 
     def close(self) -> None:
         self._closed.set()
-        self._ticker.join()  # it holds a frame, and torch aborts if that is freed as Python ends
         self._lasting.close()
 
     def _call(self, function: Callable[[], T]) -> T:
@@ -145,6 +143,7 @@ class Watch:
                     if where is None or where != self._where:
                         self._where = where
                         self._restart_timer()
+                    del where  # a frame would keep a check's pool alive after the check
                     printed.trim(self.output)
 
     def _trace_exits(self) -> None:

@@ -82,11 +82,10 @@ class Layer:
     caches: tuple[Cache, ...]
     mix: Callable[[Calls], object]
 
-    def rehearse(self, backend: Backend) -> None:
-        """Runs a prefill and, after a fork, a decode. A real layer's earlier rows are garbage."""
+    def rehearse(self, backend: Backend, earlier: int = 1024) -> None:
+        """Runs a prefill and, after a fork, a decode. The `earlier` tokens' rows are garbage."""
         groups = tuple((cache.name,) for cache in self.caches)
         topology = Topology(name=self.name, caches=self.caches, groups=groups)
-        earlier = 0 if self.name.endswith("miniature") else 1024
         size, longest = (earlier + 32) << 17, earlier + 64
         options = Options(policy="published", layout="pools", memory_bytes=size, max_len=longest)
         plan = backend.plan(topology, options)
@@ -268,9 +267,6 @@ _QWEN = qwen("Qwen3.8-Flash-Next", "bfloat16", 16, 24, 256, (4, 128), 512, (1024
 _DEEPSEEK = deepseek("DeepSeek-V4-Flash", "float8_e4m3fn", 64, 64, 512, (64, 128), 512, heavy=128)
 _EXPONENTS = RowPart(dim=448, dtype="float8_e4m3fn", scale_group=64, scale="exponent")
 LAYERS = (
-    glm("glm-miniature", "float32", 6, heads=4, dim=32, index=8, k=4, state=(2, 16)),
-    qwen("qwen-miniature", "float32", 4, heads=4, dim=16, index=(32, 12), k=4, state=(48, 2, 12)),
-    deepseek("deepseek-miniature", "float32", 4, heads=4, dim=16, index=(32, 8), k=4, heavy=16),
     *(_GLM, turned(_GLM), _QWEN, turned(_QWEN), _DEEPSEEK),
     scaled(_DEEPSEEK, "rows", 584, _EXPONENTS, RowPart(dim=64, dtype="bfloat16")),
     scaled(_DEEPSEEK, "keys", 132, RowPart(dim=128, dtype="float8_e4m3fn", scale_group=128)),
