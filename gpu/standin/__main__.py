@@ -43,14 +43,14 @@ def _run_suite(cases: tuple[str, ...], forms: Forms) -> bool:
             forms[key] = forms[key]._replace(workload=f"{result.backend} · {result.case}")
 
     StandIn.listeners.append(partial(forms.note, ""))
-    verdicts = []
+    verdicts: list[str] = []
     for name, levels in _LEVELS.items():
         backend = "--backend", f"{StandIn.__module__}:{name}"
-        settings = Settings((backend,), levels, cases=cases)
+        # A level that is asked for must run, and the chosen cases may lack it.
+        settings = Settings((backend,), () if cases else levels, cases=cases)
         run = run_suite(settings, workers=0, progress=name_the_newest)
-        if run.results or not verdicts:  # the chosen cases may have none at its levels
-            click.echo(suite_report(run) + "\n")
-            verdicts.append(verdict(run))
+        click.echo(suite_report(run) + "\n")
+        verdicts.append(verdict(run))
     click.echo(f"the device held at most {StandIn.gpu.memory.peak / 2**30:.1f} GiB\n")
     return set(verdicts) == {"passed"}
 

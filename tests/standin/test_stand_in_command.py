@@ -28,7 +28,7 @@ def test_a_launch_that_does_not_compile_is_named_by_its_check(tmp_path):
     command = [sys.executable, "-c", OVERSIZED]
     done = subprocess.run(command, env=os.environ | variables, capture_output=True, text=True)
     assert done.returncode == 1
-    assert "stand-in): passed\n" in done.stdout
+    assert done.stdout.count("): passed\n") == 2
     assert "ragged-published-block · map_slots · sm_90: does not compile" in done.stdout
 
 
