@@ -27,7 +27,8 @@ from multikv_optimized.kernels.gpu.races import Access, race
 
 Blocks = Iterable[tuple[Page, Iterable[int]]]
 _builder = interpreter.interpreter_builder
-_NOT_KERNELS = (os.path.dirname(triton.__file__) + os.sep, __file__, repeats.__file__)
+_OURS = __file__, repeats.__file__, shortcuts.__file__
+_NOT_KERNELS = (os.path.dirname(triton.__file__) + os.sep, *_OURS)
 _ON_INTEGERS = {"add": operator.add, "subtract": operator.sub, "multiply": operator.mul}
 _checkers: list["Checker"] = []
 

@@ -1,5 +1,6 @@
 """Short cuts through Triton's interpreter, which spends little of its time on a tile's numbers."""
 
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -38,6 +39,7 @@ def shortcuts(changes: list[Change]) -> list[Change]:
         (tl.block_type, "__init__", _block),
         (_builder, "binary_op", _binary(latest[_builder, "binary_op"])),
         (_builder, "create_addptr", _moved),
+        (_builder, "create_load", _load_all),
         (_builder, "create_splat", lambda kind, handle: _spread(handle, kind.shape)),
         (_builder, "create_broadcast", _spread),
         (_builder, "create_expand_dims", _with_axis),
@@ -47,13 +49,25 @@ def shortcuts(changes: list[Change]) -> list[Change]:
 def load(pointers: Any, mask: Any, other: Any, *rest: Any, **named: Any) -> Any:
     """Triton's own visits every lane, and most lanes of a wide tile are masked."""
     live = mask.data.astype(bool, copy=False)
-    if live.size < _MANY_LANES or other is None:
+    if other is None:
+        dtype = pointers.get_element_ty()
+        other = _handle(np.zeros(live.shape, interpreter._get_np_dtype(dtype)), dtype)
+    if live.size < _MANY_LANES:
         return _load(_builder, pointers, mask, other, *rest, **named)
     own = (_handle(one.data[live], one.dtype) for one in (pointers, mask, other))
     found = _load(_builder, *own, *rest, **named)
     data = other.data.astype(found.data.dtype)
     data[live] = found.data
     return _handle(data, found.dtype)
+
+
+def _load_all(pointers: Any, *rest: Any) -> Any:
+    return _builder.create_masked_load(pointers, _every_lane(pointers.data.shape), None, *rest)
+
+
+@cache
+def _every_lane(shape: tuple[int, ...]) -> Any:
+    return _handle(np.ones(shape, bool), tl.int1)
 
 
 def _tensor(self: Any, handle: Any, type: Any) -> None:
