@@ -23,7 +23,7 @@ Tokens = tuple[int, ...]
 
 @lru_cache(maxsize=64)
 def _uncached(miniature: Miniature, tokens: Tokens) -> list[Tensor]:
-    with torch.no_grad():
+    with torch.inference_mode():
         return load_model(miniature).uncached_outputs(tokens)
 
 
@@ -102,6 +102,8 @@ def compare_outputs(
 ) -> None:
     """`got` ends in the logits from `start` on. Layer outputs before them help to place a fault."""
     expected = oracle.outputs(tokens, start)
+    if _within(expected[-1], got[-1], TOLERANCE):
+        return
     for row in range(len(tokens) - start):
         if not _within(expected[-1][row], got[-1][row], TOLERANCE):
             pairs = enumerate(zip(expected[:-1], got[:-1], strict=False))

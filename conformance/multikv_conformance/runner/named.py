@@ -1,7 +1,8 @@
 """A named case: a topology, a packing and a scenario."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
+from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
 from multikv_conformance.backends.candidate import THE_REFERENCE, Candidate
@@ -9,11 +10,12 @@ from multikv_conformance.cases.topologies import MAX_LEN
 from multikv_conformance.measures import memory_for, pools_of
 from multikv_conformance.runner.planned import Judge
 from multikv_conformance.runner.trial import Trial
-from multikv_contract import Case, LatentCache, Layout, Options, Policy, Topology
+from multikv_contract import Case, Event, LatentCache, Layout, Options, Plan, Policy, Topology
 from multikv_reference.sizes import page_bytes, round_up
 
 if TYPE_CHECKING:
     from multikv_conformance.cases.scenarios import Scenario
+    from multikv_conformance.cases.script import Script
 
 _ROOMY = 2**40 + 12345
 
@@ -49,7 +51,6 @@ class Named:
         from multikv_conformance.cases.large import LARGE
         from multikv_conformance.cases.limits import LIMITS
         from multikv_conformance.cases.scenarios import SCENARIOS
-        from multikv_conformance.cases.script import Script
 
         scenario = self.scenario
         if isinstance(scenario, str):
@@ -64,12 +65,24 @@ class Named:
             )  # each pool's block 0
         sized = replace(roomy, case=replace(case, options=replace(options, memory_bytes=memory)))
         with sized.judging("plan"):
-            script = Script(sized.plan, sized.case.options)
-        scenario.write(script)
-        events = tuple(answer.event for answer in script.answers)
+            plan = sized.plan
+        # Only the reference's plan is sure to be hashable.
+        written = _events if sized.reference_answer else _events.__wrapped__
+        events = written(scenario.write, plan, sized.case.options)
         return replace(sized, case=replace(sized.case, events=events))
 
 
+@lru_cache(maxsize=1024)
+def _events(write: "Callable[[Script], None]", plan: Plan, options: Options) -> tuple[Event, ...]:
+    """Every backend and level that runs on the same plan gets the same."""
+    from multikv_conformance.cases.script import Script
+
+    script = Script(plan, options)
+    write(script)
+    return tuple(answer.event for answer in script.answers)
+
+
+@lru_cache(maxsize=256)
 def with_equal_pages(topology: Topology) -> Topology:
     """Every page padded to one size, so that `layer` and vLLM's uniform rule hold any model."""
     size = round_up(max(page_bytes(cache) for cache in topology.caches), 16)

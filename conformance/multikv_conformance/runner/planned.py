@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Literal
 
 from multikv_conformance.backends.candidate import REFERENCE, Candidate
@@ -18,9 +18,11 @@ from multikv_conformance.verdict.finding import Inapplicable, Mismatch, Notes
 from multikv_contract import (
     Case,
     Level,
+    Options,
     Plan,
     PlanRefused,
     Policy,
+    Topology,
     Unsupported,
 )
 from multikv_reference.sizes import page_bytes
@@ -39,6 +41,17 @@ def prescribes_overlap(case: Case) -> bool:
     except Unsupported:  # beyond the reference's size, `optimal` may group them in any way
         sizes = {page_bytes(cache) for cache in case.topology.caches}
         return case.options.policy == "optimal" and len(sizes) == 1
+
+
+def _reference_answer(case: Case) -> Plan | PlanRefused:
+    """With pages of its own, or a backend that changed them would change what is expected."""
+    answer = _planned_once(case.topology, case.options)
+    return replace(answer, pages=dict(answer.pages)) if isinstance(answer, Plan) else answer
+
+
+@lru_cache(maxsize=256)
+def _planned_once(topology: Topology, options: Options) -> Plan | PlanRefused:
+    return plan_or_refusal(REFERENCE, Case(topology=topology, options=options))
 
 
 @dataclass(frozen=True)
@@ -76,7 +89,7 @@ class Planned:
         """None where the reference's plan is not the one right answer."""
         if self.judge == "exact" and not is_corner(self.case):
             with suppress(Unsupported):
-                return plan_or_refusal(REFERENCE, self.case)
+                return _reference_answer(self.case)
         return None
 
     @cached_property
@@ -88,7 +101,7 @@ class Planned:
             if not isinstance(answer, Plan):
                 with suppress(Unsupported):
                     named = replace(case, options=replace(case.options, policy=policy))
-                    answer = plan_or_refusal(REFERENCE, named)
+                    answer = _reference_answer(named)
         return answer
 
     @cached_property

@@ -150,7 +150,11 @@ def _judge_forward(trial: Planned) -> None:
 @lru_cache(maxsize=4)
 def _reference_logits(case: Case, plan: Plan) -> "dict[Tokens, Tensor]":
     """The reference's own run, which is judged by transformers and kept for the next backend."""
-    return _run_forward(Planned(case, THE_REFERENCE, given_plan=plan), {}).logits
+    import torch
+
+    # No backend's code runs in this mode, which forbids changing its tensors outside.
+    with torch.inference_mode():
+        return _run_forward(Planned(case, THE_REFERENCE, given_plan=plan), {}).logits
 
 
 def _run_forward(trial: Planned, reference: "dict[Tokens, Tensor]") -> "ForwardRun":

@@ -1,5 +1,6 @@
 """The pytest plug-in that turns the catalogue into tests."""
 
+import gc
 import json
 import zlib
 from functools import partial
@@ -13,6 +14,8 @@ from multikv_conformance.suite.settings import Settings
 from multikv_conformance.suite.worker import Worker
 from multikv_contract.formats import from_json
 
+# With torch loaded a full collection is slow, and by default the checks would cause hundreds.
+_YOUNG_OBJECTS = 100_000
 _WORKER = pytest.StashKey[Worker]()
 _TRACER = pytest.StashKey[Tracer]()
 WATCH = pytest.StashKey[Watch]()
@@ -32,6 +35,7 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     settings = from_json(Settings, json.loads(config.getoption("multikv")))
     shared = Path(config.getoption("multikv_shared"))
     if WATCH not in config.stash:  # an xdist worker, perhaps on another machine
+        gc.set_threshold(_YOUNG_OBJECTS)
         folder = shared if shared.is_dir() else None
         timed = not is_engine(settings)
         config.stash[WATCH] = Watch(folder, mortal=True, timed=timed, before_debugger=None)

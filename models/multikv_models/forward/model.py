@@ -89,4 +89,5 @@ class MiniatureModel(nn.Module):
 @cache
 def load_model(miniature: Miniature, device: str = "cpu") -> MiniatureModel:
     """The miniature's model, built once for each device."""
-    return MiniatureModel(miniature).to(device)
+    with torch.inference_mode(False):  # whatever the mode of the first caller
+        return MiniatureModel(miniature).to(device)
