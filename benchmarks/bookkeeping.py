@@ -155,7 +155,7 @@ def _allocate_lines(
                 advance(request, 1)
 
     work = f"Allocator step, {topology.name}, {count:,} requests{', prefix caching' * caching}"
-    peer = Peer(f"vLLM {vllm.version}", theirs, Target(5, faster=True))
+    peer = Peer(f"vLLM {vllm.version}", theirs, Target(7, faster=True))
     lines = race(work, ours, peer, calls=_STEPS)
     paged = [number for number, group in enumerate(planned.groups) if group.keep != "state"]
     require_equal(

@@ -3,10 +3,9 @@
 Every event is checked in full, its need for blocks included, before it changes anything.
 """
 
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import chain
 from math import gcd, lcm
 
 import numpy as np
@@ -29,24 +28,26 @@ from multikv_contract import (
 )
 from multikv_optimized.blocks import Pool
 from multikv_optimized.prefixes import Digests, PrefixHash
-from multikv_optimized.slots import MapSlots, map_slots_with_numpy
-from multikv_optimized.tables import RULES, Claim, GroupRule, Row, Spans, new_row, stack
+from multikv_optimized.slots import Lengths, MapSlots, map_slots_with_numpy
+from multikv_optimized.tables import RULES, Mask, Row, Spans
+
+_NO_SEAT = -1
 
 
 @dataclass(slots=True)
 class _Request:
     """`tokens` ends with the `drafts` of the last step, which began at length `start`.
 
-    `forked` says that it has been the parent or the child of a fork since that step.
+    `forked` says that it has been the parent or the child of a fork since that step. `seat` is its
+    row in every group's matrix; a preempted request has none.
     """
 
     tokens: list[int]
-    rows: list[Row]
+    seat: int = _NO_SEAT
     prefix: PrefixHash = field(default_factory=PrefixHash)
     start: int = 0
     drafts: int = 0
     forked: bool = False
-    preempted: bool = False
 
 
 class TableAllocator:
@@ -69,6 +70,8 @@ class TableAllocator:
         sizes = {group.block_tokens for group in plan.groups}
         self._hit_multiple, self._digest_step = lcm(*sizes), gcd(*sizes)
         self._requests: dict[str, _Request] = {}
+        self._seats = 0
+        self._empty_seats: list[int] = []
 
     def admit(self, request: str, prompt: Sequence[int]) -> int:
         self._require_unused(request)
@@ -79,26 +82,24 @@ class TableAllocator:
         return self._start(request, prompt, longest_hit=len(prompt) - 1)
 
     def step(self, chunks: Sequence[Chunk]) -> Step:
-        requests = self._check_batch(chunks)
-        starts = [len(request.tokens) for request in requests]
-        ends = [start + len(chunk.tokens) for start, chunk in zip(starts, chunks, strict=True)]
-        drafts, end_array = np.array([chunk.drafts for chunk in chunks]), np.array(ends)
-        spans = Spans(np.array(starts), end_array - drafts, end_array)
-        forked = np.array([request.forked for request in requests])
-        by_request: list[Row] = []
-        for request in requests:
-            by_request += request.rows
-        rows = [by_request[rule.number :: len(self._rules)] for rule in self._rules]
-        claims = sorted(chain.from_iterable(rule.claims(spans, forked) for rule in self._rules))
-        self._require_room(claims, rows)
+        requests, starts, ends = self._check_batch(chunks)
+        drafts, end_array = _lengths([chunk.drafts for chunk in chunks]), _lengths(ends)
+        spans = Spans(_lengths(starts), end_array - drafts, end_array)
+        seats = [request.seat for request in requests]
+        forked = np.array([request.forked for request in requests], bool)
+        claims = [rule.claims(spans, forked) for rule in self._rules]
+        rewrites, counts = (np.array(by_group).T for by_group in zip(*claims, strict=True))
+        self._require_room(seats, rewrites, counts)
 
-        copies = self._take(claims, rows)
+        copies = self._take(seats, rewrites, counts)
         for request, chunk, start in zip(requests, chunks, starts, strict=True):
             request.tokens.extend(chunk.tokens)
             request.start, request.drafts, request.forked = start, chunk.drafts, False
-        tables = [stack(group_rows) for group_rows in rows]
+        seat_array = _lengths(seats)
+        tables = [rule.rows.stack(seat_array) for rule in self._rules]
         slots = [rule.slots(tables[rule.number], spans) for rule in self._rules]
-        self._settle_batch(requests, spans)
+        unsettled = np.array([rule.unsettled(spans) for rule in self._rules]) & (drafts == 0)
+        self._settle_batch(requests, unsettled.T)
         return Step(starts, ends, tables, slots, copies)
 
     def rollback(self, request: str, tokens: int) -> None:
@@ -110,27 +111,30 @@ class TableAllocator:
                 f"{request!r} has {running.drafts} drafts, so a rollback cannot drop {tokens}"
             )
         if running.drafts:
-            length = len(running.tokens) - tokens
-            self._settle(running, self._rules, length)
+            end = len(running.tokens)
+            span, length = (end - running.drafts, end), end - tokens
+            digests = self._new_digests(running, length)
+            for rule in self._rules:
+                rule.settle(running.seat, span, length, digests)
             del running.tokens[length:]
             running.drafts = 0
 
     def fork(self, request: str, child: str) -> None:
         parent = self._settled(request)
         self._require_unused(child)
-        rows = [new_row(row) for row in parent.rows]
-        self._add(child, _Request(parent.tokens.copy(), rows, parent.prefix.fork(), forked=True))
+        twin = _Request(parent.tokens.copy(), prefix=parent.prefix.fork(), forked=True)
+        self._add(child, twin, [rule.rows.row(parent.seat) for rule in self._rules])
         parent.forked = True
 
     def preempt(self, request: str) -> None:
         running = self._running(request)
         self._release(running)
         remembered = running.tokens[: len(running.tokens) - running.drafts]
-        self._requests[request] = _Request(remembered, self._empty_rows(), preempted=True)
+        self._requests[request] = _Request(remembered)
 
     def resume(self, request: str) -> int:
         known = self._known(request)
-        if not known.preempted:
+        if known.seat != _NO_SEAT:
             raise OutOfTurn(f"{request!r} is running, so it cannot be resumed")
         return self._start(request, known.tokens, longest_hit=len(known.tokens))
 
@@ -139,7 +143,8 @@ class TableAllocator:
         del self._requests[request]
 
     def block_table(self, request: str, group: GroupId) -> list[int]:
-        return self._known(request).rows[self._groups[group].number].tolist()
+        seat, rows = self._known(request).seat, self._groups[group].rows
+        return [] if seat == _NO_SEAT else rows.row(seat)
 
     def num_free_blocks(self, group: GroupId) -> int:
         return self._groups[group].pool.num_free
@@ -151,13 +156,13 @@ class TableAllocator:
 
     def _running(self, name: str) -> _Request:
         request = self._known(name)
-        if request.preempted:
+        if request.seat == _NO_SEAT:
             raise OutOfTurn(f"{name!r} is preempted: it can only be resumed or freed")
         return request
 
     def _settled(self, name: str) -> _Request:
         request = self._requests.get(name)
-        if request is None or request.preempted or request.drafts:
+        if request is None or request.seat == _NO_SEAT or request.drafts:
             self._running(name)
             raise OutOfTurn(f"{name!r} has drafts: a rollback must come first")
         return request
@@ -169,11 +174,13 @@ class TableAllocator:
     def _too_long(self, name: str, length: int) -> TooLong:
         return TooLong(f"{name!r} would have {length} tokens; max_len is {self._options.max_len}")
 
-    def _check_batch(self, chunks: Sequence[Chunk]) -> list[_Request]:
+    def _check_batch(self, chunks: Sequence[Chunk]) -> tuple[list[_Request], list[int], list[int]]:
+        """The batch's requests, and their lengths before and after."""
         if not chunks:
             raise BadEvent("the batch is empty")
         options = self._options
         requests: dict[str, _Request] = {}
+        starts, ends = [], []
         for chunk in chunks:
             name, size, drafts = chunk.request, len(chunk.tokens), chunk.drafts
             request = self._settled(name)
@@ -189,10 +196,13 @@ class TableAllocator:
                     f"the chunk of {name!r} has {drafts} drafts; it must have from 0 to "
                     f"draft_tokens ({options.draft_tokens}), and fewer than its {size} tokens"
                 )
-            if len(request.tokens) + size > options.max_len:
-                raise self._too_long(name, len(request.tokens) + size)
+            start = len(request.tokens)
+            if (end := start + size) > options.max_len:
+                raise self._too_long(name, end)
             requests[name] = request
-        return list(requests.values())
+            starts.append(start)
+            ends.append(end)
+        return list(requests.values()), starts, ends
 
     def _start(self, name: str, prompt: Sequence[int], longest_hit: int) -> int:
         """Starts a request on its longest hit, if admission allows."""
@@ -202,35 +212,33 @@ class TableAllocator:
             held_by_others = sum(rule.pool.holders[block] > 0 for block in row)
             wanted[rule.pool] += rule.wanted(len(prompt)) - held_by_others
         self._require_free(wanted, repr(name))
-        self._add(name, _Request(list(prompt[:hit]), rows))
+        self._add(name, _Request(list(prompt[:hit])), rows)
         return hit
 
     def _find_hit(self, prompt: Sequence[int], longest: int) -> tuple[int, list[Row]]:
         if not self._options.prefix_caching:
-            return 0, self._empty_rows()
+            return 0, [[]] * len(self._rules)
         digests = PrefixHash().advance(prompt, 0, longest, self._digest_step)
         lengths: Sequence[int] = range(self._hit_multiple, longest + 1, self._hit_multiple)
         for rule in self._rules:
             lengths = rule.hits(lengths, digests)
         if not lengths:
-            return 0, self._empty_rows()
+            return 0, [[]] * len(self._rules)
         return lengths[-1], [rule.hit_row(lengths[-1], digests) for rule in self._rules]
 
-    def _require_room(self, claims: list[Claim], rows: Sequence[Sequence[Row]]) -> None:
+    def _require_room(self, seats: list[int], rewrites: Mask, counts: Lengths) -> None:
         """Counts what `_take` would take.
 
         The last holder of a block frees it before it takes the copy, which then costs nothing.
         """
-        wanted = [0] * len(self._rules)
+        wanted = counts.sum(axis=0).tolist()
         leaving: Counter[tuple[int, int]] = Counter()
-        for chunk, group, rewrites, count in claims:
-            wanted[group] += count
-            if rewrites:
-                block = rows[group][chunk][-1]
-                holders = self._rules[group].pool.holders[block]
-                if holders > 1:
-                    leaving[group, block] += 1
-                    wanted[group] += leaving[group, block] < holders
+        for chunk, group in _marked(rewrites):
+            rule = self._rules[group]
+            block = rule.rows.last(seats[chunk])
+            if (holders := rule.pool.holders[block]) > 1:
+                leaving[group, block] += 1
+                wanted[group] += leaving[group, block] < holders
         by_pool: Counter[Pool] = Counter()
         for rule in self._rules:
             by_pool[rule.pool] += wanted[rule.number]
@@ -244,48 +252,55 @@ class TableAllocator:
                     f"and the pool of group {rule.number} has {rule.pool.num_free} free"
                 )
 
-    def _take(self, claims: list[Claim], rows: Sequence[Sequence[Row]]) -> list[Copy]:
-        copies = []
-        for chunk, group, rewrites, count in claims:
-            rule, row = self._rules[group], rows[group][chunk]
-            pool = rule.pool
-            if rewrites and not pool.is_private(source := row[-1]):
-                pool.release(source)
-                row[-1] = pool.take()
-                if row[-1] != source:
-                    copies.append(Copy(rule.id, source, row[-1]))
+    def _take(self, seats: list[int], rewrites: Mask, counts: Lengths) -> list[Copy]:
+        """`rewrites` and `counts` are [chunks, groups], which is the order of taking."""
+        copies, wanting = [], rewrites | (counts > 0)
+        claims = _marked(wanting), rewrites[wanting].tolist(), counts[wanting].tolist()
+        for (chunk, group), rewrite, count in zip(*claims, strict=True):
+            rule, seat = self._rules[group], seats[chunk]
+            pool, rows = rule.pool, rule.rows
+            if rewrite and not pool.is_private(source := rows.last(seat)):
+                pool.release(rows.pop(seat))
+                rows.append(seat, target := pool.take())
+                if target != source:
+                    copies.append(Copy(rule.id, source, target))
             for _ in range(count):
-                row.append(pool.take())
+                rows.append(seat, pool.take())
         return copies
 
-    def _settle_batch(self, requests: list[_Request], spans: Spans) -> None:
-        due: defaultdict[int, list[GroupRule]] = defaultdict(list)
-        for rule in self._rules:
-            for chunk in rule.unsettled(spans):
-                due[chunk].append(rule)
-        for chunk in sorted(due):
-            request = requests[chunk]
-            if not request.drafts:
-                self._settle(request, due[chunk], len(request.tokens))
+    def _settle_batch(self, requests: list[_Request], unsettled: Mask) -> None:
+        previous = None
+        for chunk, group in _marked(unsettled):
+            if chunk != previous:
+                previous, request = chunk, requests[chunk]
+                length = len(request.tokens)
+                digests = self._new_digests(request, length)
+            self._rules[group].settle(request.seat, (length, length), length, digests)
 
-    def _settle(self, request: _Request, rules: Iterable[GroupRule], length: int) -> None:
-        """Settles the request's last step at `length` tokens, in these groups."""
-        start, end = request.start, len(request.tokens)
-        span = start, end - request.drafts, end
-        digests: Digests = {}
-        if self._options.prefix_caching:
-            digests = request.prefix.advance(request.tokens, start, length, self._digest_step)
-        for rule in rules:
-            rule.settle(request.rows[rule.number], span, length, digests)
+    def _new_digests(self, request: _Request, length: int) -> Digests:
+        if not self._options.prefix_caching or length - length % self._digest_step <= request.start:
+            return {}
+        return request.prefix.advance(request.tokens, request.start, length, self._digest_step)
 
-    def _add(self, name: str, request: _Request) -> None:
-        for rule, row in zip(self._rules, request.rows, strict=True):
-            rule.hold(row)
+    def _add(self, name: str, request: _Request, rows: Sequence[Row]) -> None:
+        request.seat = self._empty_seats.pop() if self._empty_seats else self._seats
+        self._seats += request.seat == self._seats
+        for rule, row in zip(self._rules, rows, strict=True):
+            rule.hold(request.seat, row)
         self._requests[name] = request
 
     def _release(self, request: _Request) -> None:
-        for rule, row in zip(self._rules, request.rows, strict=True):
-            rule.release(row)
+        if request.seat != _NO_SEAT:
+            for rule in self._rules:
+                rule.release(rule.rows.row(request.seat))
+            self._empty_seats.append(request.seat)
 
-    def _empty_rows(self) -> list[Row]:
-        return [new_row() for _ in self._rules]
+
+def _lengths(numbers: list[int]) -> Lengths:
+    return np.fromiter(numbers, np.int64, len(numbers))
+
+
+def _marked(mask: Mask) -> Iterator[tuple[int, int]]:
+    """The row and the column of each true entry, row by row."""
+    rows, columns = np.divmod(np.flatnonzero(mask), mask.shape[1])
+    return zip(rows.tolist(), columns.tolist(), strict=True)

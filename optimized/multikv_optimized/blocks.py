@@ -43,8 +43,8 @@ class Pool:
         self.holders[block] += 1
 
     def release(self, block: int) -> None:
-        self.holders[block] -= 1
-        if self.holders[block]:
+        self.holders[block] = left = self.holders[block] - 1
+        if left:
             return
         key = self.keys[block]
         if key is None:
@@ -54,8 +54,7 @@ class Pool:
 
     def file(self, block: int, key: bytes) -> None:
         """Files a held block, unless another has the key."""
-        if key not in self.filed:
-            self.filed[key] = block
+        if self.filed.setdefault(key, block) == block:
             self.keys[block] = key
 
     def is_private(self, block: int) -> bool:

@@ -5,7 +5,6 @@ first picks out those that do, from the lengths of the whole batch at once.
 """
 
 from abc import ABC, abstractmethod
-from array import array
 from collections.abc import Sequence
 from typing import NamedTuple, TypeAlias, TypeVar
 
@@ -14,18 +13,17 @@ from numpy.typing import NDArray
 
 from multikv_contract import Group, GroupId, Options, SlotMapping, Table
 from multikv_optimized.blocks import Pool
+from multikv_optimized.matrix import Matrix
 from multikv_optimized.prefixes import Digests
 from multikv_optimized.sizes import ceil_div
 from multikv_optimized.slots import Lengths, MapSlots
 
-Row: TypeAlias = "array[int]"
+Row: TypeAlias = list[int]
 Mask: TypeAlias = NDArray[np.bool_]
 _Position = TypeVar("_Position", int, Lengths)
 
-Claim: TypeAlias = tuple[int, int, bool, int]
-"""A chunk's place in the batch, a group's number, whether the step writes to a last block that may
-not be private, and the number of blocks to append. Claims sort into the order of taking.
-"""
+Span: TypeAlias = tuple[int, int]
+"""The length of one request after its last step, without the drafts and with them."""
 
 
 class Spans(NamedTuple):
@@ -34,24 +32,6 @@ class Spans(NamedTuple):
     starts: Lengths
     certain: Lengths
     ends: Lengths
-
-
-def new_row(blocks: Sequence[int] = ()) -> Row:
-    """A row of int32, so that a step's table is made by copying bytes."""
-    return array("i", blocks)
-
-
-def stack(rows: Sequence[Row]) -> Table:
-    """A copy of the rows, padded with 0 to the widest."""
-    widths = list(map(len, rows))
-    distinct = set(widths)
-    widest = max(distinct)
-    pieces: list[Row | bytes] = list(rows)
-    if len(distinct) > 1:
-        padding = {width: bytes(rows[0].itemsize * (widest - width)) for width in distinct}
-        pieces += rows
-        pieces[::2], pieces[1::2] = rows, map(padding.__getitem__, widths)
-    return np.frombuffer(bytearray().join(pieces), np.int32).reshape(len(rows), widest)
 
 
 class GroupRule(ABC):
@@ -63,6 +43,7 @@ class GroupRule(ABC):
         self.number = number
         self.id = GroupId(number)
         self.pool = pool
+        self.rows = Matrix()
         self.block_tokens = group.block_tokens
         self._group = group
         self._options = options
@@ -82,11 +63,12 @@ class GroupRule(ABC):
         """The row of a hit."""
 
     @abstractmethod
-    def claims(self, spans: Spans, forked: Mask) -> list[Claim]:
-        """What the batch's rows need. `forked` marks the requests in a fork since their last step.
+    def claims(self, spans: Spans, forked: Mask) -> tuple[Mask, Lengths]:
+        """Which chunks write to a last block that may not be private, and how many each appends.
 
-        A step leaves its last block private. Only a fork can then share it, and only a length
-        that is a multiple of the block size can file it.
+        `forked` marks the requests in a fork since their last step. A step leaves its last block
+        private. Only a fork can then share it, and only a length that is a multiple of the block
+        size can file it.
         """
 
     @abstractmethod
@@ -94,28 +76,21 @@ class GroupRule(ABC):
         """The batch's slot mapping."""
 
     @abstractmethod
-    def unsettled(self, spans: Spans) -> list[int]:
+    def unsettled(self, spans: Spans) -> Mask:
         """The chunks for which `settle` may have work, if they have no drafts."""
 
     @abstractmethod
-    def settle(self, row: Row, span: tuple[int, int, int], length: int, digests: Digests) -> None:
-        """Files and releases, now that the step over `span` has left `length` tokens."""
+    def settle(self, seat: int, span: Span, length: int, digests: Digests) -> None:
+        """Files and releases, now that the last step has left `length` tokens."""
 
-    def hold(self, row: Row) -> None:
+    def hold(self, seat: int, row: Row) -> None:
+        self.rows.put(seat, row)
         for block in filter(None, row):
             self.pool.hold(block)
 
     def release(self, row: Row) -> None:
         for block in filter(None, reversed(row)):
             self.pool.release(block)
-
-    def _claims(self, rewrites: Mask, counts: Lengths) -> list[Claim]:
-        (chunks,) = (rewrites | counts).nonzero()
-        claimed = chunks.tolist(), rewrites[chunks].tolist(), counts[chunks].tolist()
-        return [
-            (chunk, self.number, rewrite, count)
-            for chunk, rewrite, count in zip(*claimed, strict=True)
-        ]
 
 
 class PagedRule(GroupRule):
@@ -141,34 +116,36 @@ class PagedRule(GroupRule):
     def hit_row(self, length: int, digests: Digests) -> Row:
         first = self._first_column(length)
         ends = range((first + 1) * self.block_tokens, length + 1, self.block_tokens)
-        return new_row([0] * first + [self.pool.filed[digests[end] + self._tag] for end in ends])
+        return [0] * first + [self.pool.filed[digests[end] + self._tag] for end in ends]
 
-    def claims(self, spans: Spans, forked: Mask) -> list[Claim]:
+    def claims(self, spans: Spans, forked: Mask) -> tuple[Mask, Lengths]:
         missing = (spans.ends - 1) // self.block_tokens - (spans.starts - 1) // self.block_tokens
-        return self._claims(forked & (spans.starts % self.block_tokens > 0), missing)
+        return forked & (spans.starts % self.block_tokens > 0), missing
 
     def slots(self, table: Table, spans: Spans) -> SlotMapping:
         return self._map_slots(table, spans.starts, spans.ends, self.block_tokens, False)
 
-    def unsettled(self, spans: Spans) -> list[int]:
+    def unsettled(self, spans: Spans) -> Mask:
         bounds = np.array((spans.starts, spans.ends))
         # The columns filed and those released: the sum rises when either does.
         filed = bounds // self.block_tokens if self._options.prefix_caching else 0
         before, after = filed + self._first_column(bounds)
-        return _places(before < after)
+        risen: Mask = before < after
+        return risen
 
-    def settle(self, row: Row, span: tuple[int, int, int], length: int, digests: Digests) -> None:
-        pool, block_tokens = self.pool, self.block_tokens
+    def settle(self, seat: int, span: Span, length: int, digests: Digests) -> None:
+        pool, block_tokens, rows = self.pool, self.block_tokens, self.rows
+        cells, before = rows.cells, seat * rows.stride - 1
         for end in digests:
             if end % block_tokens == 0:
-                pool.file(row[end // block_tokens - 1], digests[end] + self._tag)
-        while (len(row) - 1) * block_tokens >= length:
-            pool.release(row.pop())
-        column = self._first_column(length) - 1
-        while column >= 0 and row[column]:
-            pool.release(row[column])
-            row[column] = 0
-            column -= 1
+                pool.file(cells[before + end // block_tokens], digests[end] + self._tag)
+        while length < span[1] and (rows.widths[seat] - 1) * block_tokens >= length:
+            pool.release(rows.pop(seat))
+        cell = before + self._first_column(length)
+        while cell > before and (block := cells[cell]):
+            pool.release(block)
+            cells[cell] = 0
+            cell -= 1
 
     def _first_column(self, position: _Position) -> _Position:
         """The column of the first token that `position` sees."""
@@ -189,12 +166,12 @@ class _OneBlockRule(GroupRule):
         return [length for length in lengths if digests[length] + self._tag in self.pool.filed]
 
     def hit_row(self, length: int, digests: Digests) -> Row:
-        return new_row([self.pool.filed[digests[length] + self._tag]])
+        return [self.pool.filed[digests[length] + self._tag]]
 
-    def claims(self, spans: Spans, forked: Mask) -> list[Claim]:
+    def claims(self, spans: Spans, forked: Mask) -> tuple[Mask, Lengths]:
         empty = spans.starts == 0
         rewrites = ~empty & (forked | (spans.starts % self.block_tokens == 0))
-        return self._claims(rewrites, empty + self._further_blocks(spans))
+        return rewrites, empty + self._further_blocks(spans)
 
     def _further_blocks(self, spans: Spans) -> Lengths:
         return np.zeros_like(spans.starts)
@@ -210,11 +187,12 @@ class RingRule(_OneBlockRule):
     def slots(self, table: Table, spans: Spans) -> SlotMapping:
         return self._map_slots(table, spans.starts, spans.ends, self.block_tokens, True)
 
-    def unsettled(self, spans: Spans) -> list[int]:
-        return _places(spans.ends % self.block_tokens == 0) if self._options.prefix_caching else []
+    def unsettled(self, spans: Spans) -> Mask:
+        full: Mask = spans.ends % self.block_tokens == 0
+        return full & self._options.prefix_caching
 
-    def settle(self, row: Row, span: tuple[int, int, int], length: int, digests: Digests) -> None:
-        self._file(row[0], length, digests)
+    def settle(self, seat: int, span: Span, length: int, digests: Digests) -> None:
+        self._file(self.rows.last(seat), length, digests)
 
 
 class StateRule(_OneBlockRule):
@@ -238,21 +216,20 @@ class StateRule(_OneBlockRule):
             slots[origins[chunks] + lengths] = table[chunks, 1 + further]
         return slots
 
-    def unsettled(self, spans: Spans) -> list[int]:
+    def unsettled(self, spans: Spans) -> Mask:
         crossed = spans.starts // self.block_tokens < spans.ends // self.block_tokens
-        return _places(crossed) if self._options.prefix_caching else []
+        return crossed & self._options.prefix_caching
 
-    def settle(self, row: Row, span: tuple[int, int, int], length: int, digests: Digests) -> None:
-        _, certain, end = span
+    def settle(self, seat: int, span: Span, length: int, digests: Digests) -> None:
+        row, (certain, end) = self.rows.row(seat), span
         checkpoints = len(row) - 1 - (end - certain)
         first = (ceil_div(certain, self.block_tokens) - checkpoints) * self.block_tokens
         lengths = [certain, *range(first, certain, self.block_tokens), *range(certain + 1, end + 1)]
         for block, state_length in zip(row, lengths, strict=True):
             if state_length <= length:
                 self._file(block, state_length, digests)
-        kept = row.pop(lengths.index(length))
+        self.rows.put(seat, [row.pop(lengths.index(length))])
         self.release(row)
-        row[:] = new_row([kept])
 
     def _further_blocks(self, spans: Spans) -> Lengths:
         return self._checkpoints(spans) + spans.ends - spans.certain
@@ -272,8 +249,3 @@ RULES: dict[str, type[GroupRule]] = {
     "ring": RingRule,
     "state": StateRule,
 }
-
-
-def _places(mask: Mask) -> list[int]:
-    places: list[int] = mask.nonzero()[0].tolist()
-    return places
