@@ -67,16 +67,18 @@ def test_it_gives_the_report_the_reproducer_and_the_traces_of_a_local_run(
     assert (status, sorted(Path(name).suffix for name in files)) == (1, [".json", ".jsonl"])
     assert outcome(f"--remote {remote}") == (status, report, files)
     assert (there / "site/ran").exists()
+    assert not list(there.rglob("_pytest"))
 
 
 @pytest.mark.parametrize(
     ("file", "text", "cause"),
     [
         ("mine.py", f"{BACKEND}    layouts = ['block']", "checks, which are not the"),
+        ("mine.py", "", "cannot list the checks: --backend: 'mine:Mine' cannot be loaded"),
         ("xdist.py", "import absent", "cannot run the suite: No module named 'absent'"),
         ("multikv-9.dist-info/METADATA", "Name: multikv\nVersion: 9", "has multikv 9, and this"),
     ],
-    ids=["checks", "package", "version"],
+    ids=["checks", "backend", "package", "version"],
 )
 def test_an_environment_that_differs_is_named(run, remote, there, file, text, cause):
     (there / "site" / file).parent.mkdir(exist_ok=True)

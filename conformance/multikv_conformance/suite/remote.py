@@ -1,6 +1,7 @@
 """Workers in another environment, which share no file and no variable with this process."""
 
 import os
+import re
 from collections.abc import Generator, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
@@ -33,14 +34,16 @@ class Remotes:
 
     def __init__(self, checks: list[Check], traces: str | None) -> None:
         self._names = [f"[{check.order}-{check.case}]" for check in checks]
-        self._traces = traces
+        self._traces, self._trouble = traces, ""
         self._unreached: list[Any] = []
         self.error: BadInput | None = None
         self.facts: dict[str, str] = {}
 
     @pytest.hookimpl(optionalhook=True)
-    def pytest_xdist_setupnodes(self, specs: Sequence[Any]) -> None:
+    def pytest_xdist_setupnodes(self, config: pytest.Config, specs: Sequence[Any]) -> None:
         self._unreached = list(specs)
+        session: Any = config.pluginmanager.getplugin("dsession")
+        session.nodemanager.roots = []  # or xdist would leave a copy of pytest in a worker's folder
 
     @pytest.hookimpl(wrapper=True)
     def pytest_sessionstart(self) -> Generator[None]:
@@ -65,11 +68,17 @@ class Remotes:
 
     @pytest.hookimpl(optionalhook=True, tryfirst=True)
     def pytest_xdist_node_collection_finished(self, node: Any, ids: Sequence[str]) -> None:
-        """One that has none has said why."""
         same = len(ids) == len(self._names) and all(map(str.__contains__, ids, self._names))
-        if ids and not same and not node.gateway.spec.popen:
-            cause = f"has {len(ids)} checks, which are not the {len(self._names)} here"
-            self._refuse(node.gateway.spec, f"{cause}; it needs the same backend and packages")
+        if same or (spec := node.gateway.spec).popen:
+            return
+        if self._trouble and not ids:
+            self._refuse(spec, f"cannot list the checks: {self._trouble}")
+        cause = f"has {len(ids)} checks, which are not the {len(self._names)} here"
+        self._refuse(spec, f"{cause}; it needs the same backend and packages")
+
+    def pytest_collectreport(self, report: pytest.CollectReport) -> None:
+        errors = re.findall(r"^E +(?:multikv[\w.]+: )?(.*)", report.longreprtext, re.MULTILINE)
+        self._trouble = errors[-1] if errors else self._trouble
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         trace: Any = dict(report.user_properties).get("trace")
