@@ -2,7 +2,7 @@
 
 import platform
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
@@ -34,16 +34,39 @@ def hardware(device: str) -> str:
     return f"{machine}; {', '.join(parts)}"
 
 
-def _table(headings: Sequence[str], results: Sequence[Line | Profile]) -> str:
-    rows = headings, ["---"] * len(headings), *(result.cells() for result in results)
+def _table(headings: Sequence[str], cells: Iterable[Sequence[str]]) -> str:
+    rows = headings, ["---"] * len(headings), *cells
     return "\n".join(f"| {' | '.join(row)} |" for row in rows)
 
 
+def _summary(lines: Sequence[Line]) -> list[str]:
+    """One row for lines of a kind, named by what their names share."""
+    first, names = lines[0], [line.work.split(", ") for line in lines]
+    work = ", ".join(part for part in names[0] if all(part in name for name in names))
+    ends = sorted(lines, key=lambda line: line.shown(line.ratio))
+    ratios = " to ".join(dict.fromkeys(line.written(line.ratio) for line in (ends[0], ends[-1])))
+    met = f"{sum(not line.missed for line in lines)} of {len(lines)}" if first.target else ""
+    return [work, first.peer.partition(":")[0], ratios, str(first.target or ""), met]
+
+
 def markdown(device: str, results: Sequence[Line | Profile], skipped: Sequence[str]) -> str:
-    source = f"Measured by `python -m benchmarks --write` on {hardware(device)}."
-    parts = [source, _table(HEADINGS, [one for one in results if isinstance(one, Line)]), *skipped]
-    if profiles := [one for one in results if isinstance(one, Profile)]:
-        parts += ["### Profiles of the misses", _table(shares.HEADINGS, profiles)]
+    """The range of each kind of line, and then each line that misses its target."""
+    lines = [one for one in results if isinstance(one, Line)]
+    kinds: dict[object, list[Line]] = {}
+    for line in lines:
+        kind = line.work.partition(", ")[0], line.peer.partition(":")[0], line.target
+        kinds.setdefault(kind, []).append(line)
+    parts = [
+        f"Measured by `python -m benchmarks --write` on {hardware(device)}.",
+        _table(("Work", "Beside", "Ratio", "Target", "Lines met"), map(_summary, kinds.values())),
+        *skipped,
+    ]
+    profiles = {one.work: one.cells()[1:] for one in results if isinstance(one, Profile)}
+    if missed := [
+        [*one.cells()[:4], ", ".join(profiles.get(one.work, ()))] for one in lines if one.missed
+    ]:
+        profile = ", ".join(shares.HEADINGS[1:]).capitalize()
+        parts += ["### The misses", _table((*HEADINGS[:4], profile), missed)]
     return "\n\n".join(parts)
 
 

@@ -51,14 +51,21 @@ class Line:
     def missed(self) -> bool:
         return self.target is not None and not self.target.met_by(self.ratio)
 
+    def shown(self, ratio: float) -> float:
+        return 1 / ratio if self._faster else ratio
+
+    def written(self, ratio: float) -> str:
+        return f"{1 / ratio:.1f}×" if self._faster else f"{ratio:.2f}"
+
+    @property
+    def _faster(self) -> bool:
+        return self.target is not None and self.target.faster
+
     def cells(self) -> list[str]:
-        faster = self.target is not None and self.target.faster
-        shown = sorted(1 / ratio if faster else ratio for ratio in self.ratios)
-        low, high = shown[len(shown) // 4], shown[-1 - len(shown) // 4]
-        digits = 1 if faster else 2
-        ratio = f"{1 / self.ratio:.1f}×" if faster else f"{self.ratio:.2f}"
-        if len(shown) > 1:
-            ratio += f" ({low:.{digits}f} to {high:.{digits}f})"
+        ratio, ratios = self.written(self.ratio), sorted(self.ratios, key=self.shown)
+        if len(ratios) > 1:
+            low, high = ratios[len(ratios) // 4], ratios[-1 - len(ratios) // 4]
+            ratio += f" ({self.written(low)} to {self.written(high)})"
         if self.target is None:
             return [self.work, self.ours, self.peer, ratio, "", ""]
         verdict = "missed" if self.missed else "met"

@@ -35,7 +35,7 @@ def _lines(model: Attention, name: Dtype, length: int) -> Iterator[Line]:
     needed = length * rows[0].nbytes + queries.nbytes + 4 * queries.numel()
     for requests, target in (64, Target(1.1)), (1, None):
         moved = _moved_by(requests, lambda: scene.store.attend(queries, [Reading(slot)], 1))
-        work = f"Triton decode, {model.name}, {name}, {requests} × {length:,} tokens"
+        work = f"Triton decode, a batch of {requests}, {model.name}, {name}, {length:,} tokens"
         yield _line(work, moved, requests * needed, target)
 
 

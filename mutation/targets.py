@@ -52,7 +52,7 @@ def _kernels(folder: str, names: tuple[str, ...], path: str) -> Target:
 _KERNELS = ("attend", "rows", "select", "states")
 _STORE = ("store", "copies", "overlap")
 _SCHEDULING = ("scheduler", "tracing")  # they drive the backend, and are no part of it
-_CHOICE_OF_DEVICE = ("__init__", "backend", "paths")
+_CHOICE_OF_DEVICE = ("__init__", "backend", "graph", "paths")
 TARGETS = {
     "reference": Target("reference", ("*",), without=("__init__", *_SCHEDULING)),
     "optimized": Target(
@@ -60,6 +60,6 @@ TARGETS = {
     ),
     "optimized-store": Target("optimized", _STORE, "numba", LEVELS[3:]),
     "triton": _kernels("gpu", _KERNELS, "interpreter"),
-    "numba": _kernels("cpu", (*_KERNELS, "pages"), "numba"),
+    "numba": _kernels("cpu", (*_KERNELS, "pages", "recurrence"), "numba"),
 }
 HOST_TARGETS = ("reference", "optimized", "optimized-store")

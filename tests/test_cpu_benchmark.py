@@ -1,9 +1,10 @@
-"""The floor of the CPU's benchmark, and what it says of a peer that is absent."""
+"""The CPU's benchmark: its floor, its page, and what it says of a peer that is absent."""
 
 import pytest
 import torch
-from benchmarks import floor, ggml, timing
-from benchmarks.timing import Peer, Skipped, Target
+from benchmarks import figures, floor, ggml, timing
+from benchmarks.shares import Profile
+from benchmarks.timing import Line, Peer, Skipped, Target
 
 
 @pytest.mark.parametrize(
@@ -29,3 +30,21 @@ def test_an_absent_llama_cpp_is_skipped_with_the_reason(monkeypatch):
     monkeypatch.setattr(ggml, "absence", ggml.absence.__wrapped__)
     with pytest.raises(Skipped, match=r"only the lines beside llama\.cpp: LLAMA_CPP: is not set"):
         ggml.report_absence()
+
+
+def test_the_page_gives_each_kind_s_range_and_each_miss():
+    lines = [
+        Line("Decode, a, bfloat16", "3 s", "floor: 2 s (read)", [1.5], Target(1.4)),
+        Line("Decode, a, bfloat16", "3 s", "SDPA: 6 s", [0.5], None),
+        Line("Decode, b, bfloat16", "6 s", "floor: 5 s (arithmetic)", [1.2], Target(1.4)),
+        Line("Plan, a", "1 s", "vLLM: 8 s", [1 / 8], Target(7, faster=True)),
+        Line("Plan, b", "1 s", "vLLM: 20 s", [1 / 20], Target(7, faster=True)),
+    ]
+    page = figures.markdown("cpu", [*lines, Profile(lines[0].work, [0.1, 0.2, 0.3, 0.4])], [])
+    rows = [row for row in page.splitlines() if row.startswith(("| Decode", "| Plan"))]
+    assert rows == [
+        "| Decode, bfloat16 | floor | 1.20 to 1.50 | ≤ 1.4 | 1 of 2 |",
+        "| Decode, a, bfloat16 | SDPA | 0.50 |  |  |",
+        "| Plan | vLLM | 8.0× to 20.0× | ≥ 7× faster | 2 of 2 |",
+        "| Decode, a, bfloat16 | 3 s | floor: 2 s (read) | 1.50 | 10%, 20%, 30%, 40% |",
+    ]

@@ -199,6 +199,9 @@ def test_the_debugger_has_the_terminal_and_ctrl_c(start):
         assert b"checking" not in until(b"43")
         os.write(ours, b"\x03")
         until(b"KeyboardInterrupt")
+        # Ctrl-C woke the supervisor too. It must see that before the debugger has gone.
+        while ") S " not in Path(f"/proc/{command.pid}/stat").read_text():
+            assert command.poll() is None
         os.write(ours, b"c\n")
         until(b"glm-miniature")
     os.close(ours)
