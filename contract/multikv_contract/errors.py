@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from difflib import get_close_matches
+from functools import lru_cache
 from heapq import nlargest
 from typing import ClassVar
 
@@ -123,6 +124,12 @@ class RollbackTooFar(EventRefused):
     code = "rollback_too_far"
 
 
+@lru_cache(maxsize=256)
+def _closest(word: str, known: tuple[str, ...]) -> list[str]:
+    """The suite asks every index for the same absent names."""
+    return get_close_matches(word, known, n=1)
+
+
 def suggestion(word: str, known: Iterable[str]) -> str:
     """The end of a message about a misspelt word.
 
@@ -137,5 +144,5 @@ def suggestion(word: str, known: Iterable[str]) -> str:
     wanted, words = folded(word), {folded(each): each for each in known}
     runs = {wanted[start : start + 4] for start in range(len(wanted))}
     near = nlargest(_COMPARED_WORDS, words, key=lambda each: sum(run in each for run in runs))
-    matches = get_close_matches(wanted, near, n=1)
+    matches = _closest(wanted, tuple(near))
     return f"; did you mean {words[matches[0]]!r}?" if matches else ""
