@@ -60,6 +60,7 @@ def growth_per_round():
 
     def measure(run, stretch=100):
         held = []
+        gc.freeze()  # or each collection would walk all that earlier tests have loaded
         tracemalloc.start()
         try:
             for first in range(0, 10 * stretch, stretch):
@@ -69,6 +70,7 @@ def growth_per_round():
                 held.append(tracemalloc.get_traced_memory()[0])
         finally:
             tracemalloc.stop()
+            gc.unfreeze()
         return median(after - before for before, after in pairwise(held)) / stretch
 
     return measure

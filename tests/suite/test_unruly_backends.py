@@ -8,6 +8,7 @@ import resource
 import select
 import subprocess
 import sys
+import time
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -199,6 +200,10 @@ def test_the_debugger_has_the_terminal_and_ctrl_c(start):
         assert b"checking" not in until(b"43")
         os.write(ours, b"\x03")
         until(b"KeyboardInterrupt")
+        # The supervisor got Ctrl-C too, and must see it while the debugger still has the terminal.
+        status = Path(f"/proc/{command.pid}/status")
+        while not re.search(r"(?s)State:\sS.*ShdPnd:\s0+\n", status.read_text()):
+            time.sleep(0.01)
         # Ctrl-C woke the supervisor too. It must see that before the debugger has gone.
         while ") S " not in Path(f"/proc/{command.pid}/stat").read_text():
             assert command.poll() is None

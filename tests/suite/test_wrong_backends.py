@@ -43,7 +43,7 @@ def test_the_flat_index_as_the_slot(run):
 )
 def test_a_wrong_store(run, backend, miniature, cache, layer):
     """Tagged reads see it first, and the logits alone would see it too."""
-    arguments = f"--backend wrong_backends:{backend} --case {miniature}"
+    arguments = f"--backend wrong_stores:{backend} --case {miniature}"
     assert re.match(f"{miniature} · store · .*{cache}", only_finding(run, arguments)[0])
     done = run(f"multikv check {arguments}/forward/chunked-prefill-*")
     assert done.returncode == 1
