@@ -258,6 +258,21 @@ def test_the_short_cuts_give_what_triton_gives(left, right, monkeypatch):
 
 
 @triton.jit
+def own_number(out, given, reads):
+    number = tl.program_id(0)
+    tl.store(out + number, tl.load(given + number, mask=reads, other=number), mask=number > 0)
+
+
+def test_a_first_call_with_zeros_teaches_nothing_about_later_numbers():
+    out, given = torch.full((3,), 9, dtype=torch.int16), torch.ones(3, dtype=torch.int16)
+    with corrected():
+        own_number[(3,)](out, given, False)
+        assert out.tolist() == [9, 1, 2]
+        own_number[(3,)](out, given, True)
+        assert out.tolist() == [9, 1, 1]
+
+
+@triton.jit
 def add_lanes(out, RIGHT: tl.constexpr):
     lane = tl.arange(0, 4)
     tl.store(out + lane, lane + tl.arange(0, RIGHT))

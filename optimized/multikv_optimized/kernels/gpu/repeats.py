@@ -8,6 +8,7 @@ from collections.abc import Callable
 from copy import copy
 from functools import partial
 from typing import Any
+from unittest.mock import patch
 
 import triton.language as tl
 from triton.runtime import interpreter
@@ -43,7 +44,7 @@ def repeated(builtin: Builtin, *, elementwise: bool) -> Builtin:
             return earlier.repeat(handles)
         first = _Call(elementwise)
         result = first.make(builtin, arguments, named)
-        if type(result) is _Tensor:
+        if first.is_repeatable:
             known[key] = first
         return result
 
@@ -66,6 +67,10 @@ def _form(constant: Any) -> object:
     raise _NoForm
 
 
+def _always(_: object) -> bool:
+    return True
+
+
 class _Call:
     """The requests of one call that depend on its tensors.
 
@@ -73,7 +78,7 @@ class _Call:
     """
 
     def __init__(self, elementwise: bool) -> None:
-        self._elementwise, self._in_request = elementwise, False
+        self._elementwise, self._in_request, self.is_repeatable = elementwise, False, True
         self._values: list[Any] = []
         self._varying: dict[int, int] = {}  # the place of each handle, by its id
         self._requests: list[tuple[str, list[int], int]] = []
@@ -81,15 +86,22 @@ class _Call:
     def make(self, builtin: Builtin, arguments: tuple[Any, ...], named: dict[str, Any]) -> Any:
         arguments = tuple(map(self._operand, arguments))
         named = {name: self._operand(argument) for name, argument in named.items()}
-        count, methods = len(self._values), vars(_builder)
-        before = methods.copy()
-        methods |= {name: partial(self._ask, name, getattr(_builder, name)) for name in _REQUESTS}
-        try:
+        count, as_integer = len(self._values), _Tensor.__index__
+        asking = {name: partial(self._ask, name, getattr(_builder, name)) for name in _REQUESTS}
+
+        def read(tensor: Any) -> int:
+            self.is_repeatable = False
+            return int(as_integer(tensor))
+
+        # Triton writes `if other` for `is not None`, and only its interpreter looks at the number.
+        with (
+            patch.dict(vars(_builder), asking),
+            patch.multiple(_Tensor, __bool__=_always, __index__=read),
+            patch.object(interpreter.TensorHandle, "__bool__", _always),
+        ):
             result = builtin(*arguments, **named)
-        finally:
-            methods.clear()
-            methods |= before
-        if type(result) is _Tensor:
+        self.is_repeatable &= type(result) is _Tensor
+        if self.is_repeatable:
             self._result, self._fields = self._place(result.handle), vars(result) | {"handle": None}
         self._values = [None if id(one) in self._varying else one for one in self._values[count:]]
         return result
