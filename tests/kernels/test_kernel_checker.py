@@ -226,12 +226,14 @@ def operators(out, left, right, WHOLE: tl.constexpr):
         *(a * a + b, a * (a + 1) + b),  # one form, first with one tensor as both operands
         *(tl.where(a < b, 1, -b), tl.where(a < b, 1.0, -b) / 3, tl.maximum(a, b).to(tl.bfloat16)),
         *(1 / (b * 0.0 + a * 0.0), 1 / (b * -0.0 + a * -0.0), (a < b) + True, (a < b) + 1),
+        tl.fma(a.to(tl.float32), b.to(tl.float32), tl.sqrt(column.to(tl.float32))),
+        tl.join(a, a * 2).reshape(8) + tl.reshape(tl.load(left + tl.arange(0, 1)), []) + row,
         a // b * 100 + a % b + 9 // b * 10000 + (a >> 1) if WHOLE else 0.1 * a - b,
     ]
-    for nth in tl.static_range(16):
+    for nth in tl.static_range(18):
         tl.store(out + nth * 32 + cell, results[nth])
     wide = tl.arange(0, 1024)
-    tl.store(out + 512 + wide, tl.load(right + wide - 9, mask=(wide > 9) & (wide < 15), other=wide))
+    tl.store(out + 576 + wide, tl.load(right + wide - 9, mask=(wide > 9) & (wide < 15), other=wide))
 
 
 @pytest.mark.parametrize("left", [torch.int32, torch.int64, torch.float32])
@@ -244,7 +246,7 @@ def test_the_short_cuts_give_what_triton_gives(left, right, monkeypatch):
         torch.tensor([-7, -2, 1, 9]).to(left),
         torch.tensor([-3, -2, -1, 1, 2, 3, 5, 9]).to(right),
     )
-    first, fast, slow = torch.zeros(3, 1536, dtype=torch.float64)
+    first, fast, slow = torch.zeros(3, 1600, dtype=torch.float64)
     with Checker().watching():
         operators[(1,)](first, *(each + 10 for each in given), not left.is_floating_point)
         operators[(1,)](fast, *given, not left.is_floating_point)

@@ -100,7 +100,10 @@ class _Call:
             patch.object(interpreter.TensorHandle, "__bool__", _always),
         ):
             result = builtin(*arguments, **named)
-        self.is_repeatable &= type(result) is _Tensor
+        # A result that no request made may have come from the operands' numbers some other way.
+        self.is_repeatable &= type(result) is _Tensor and (
+            not count or result.handle is None or id(result.handle) in self._varying
+        )
         if self.is_repeatable:
             self._result, self._fields = self._place(result.handle), vars(result) | {"handle": None}
         self._values = [None if id(one) in self._varying else one for one in self._values[count:]]

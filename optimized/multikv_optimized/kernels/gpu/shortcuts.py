@@ -17,8 +17,12 @@ _OPERATORS = "add sub mul truediv floordiv mod and or xor lshift rshift lt le gt
 _ELEMENTWISE = {
     *(f"__{side}{name}__" for name in _OPERATORS.split() for side in ("", "r")),
     *("__neg__", "__invert__", "to", "where", "minimum", "maximum", "exp", "abs", "div_rn"),
+    *("fma", "exp2", "log", "log2", "sqrt", "rsqrt"),
 }
-_REPEATED = {*_ELEMENTWISE, "__getitem__", "load", "store", "arange", "full", "trans", "dot"}
+_REPEATED = {
+    *_ELEMENTWISE,
+    *("__getitem__", "load", "store", "arange", "full", "trans", "dot", "join", "reshape"),
+}
 _PLAIN = {"int32", "int64", "fp32"}
 _MANY_LANES = 512
 _BOOL = np.dtype(bool)
