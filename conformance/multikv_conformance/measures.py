@@ -22,12 +22,14 @@ from multikv_reference.sizes import blocks_needed, ceil_div, content_bytes, page
 class Offer:
     """What a scheduler can do, and the values of its own settings besides their defaults.
 
-    It is far slower with its `slow_settings`, which a workload has all of or none.
+    It is far slower with its `slow_settings`, which a workload has all of or none. Its
+    `tight_settings` take away its margins, for the workloads that run up to a limit.
     """
 
     abilities: Sequence[str]
     settings: Mapping[str, Sequence[Setting]]
     slow_settings: Mapping[str, Sequence[Setting]] = field(default_factory=dict)
+    tight_settings: Mapping[str, Sequence[Setting]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

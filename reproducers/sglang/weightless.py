@@ -34,6 +34,12 @@ SAMPLED = 7
 SCAN = 64  # a prefill's kernel has the state after each so many tokens of its chunk
 SIZES = {"hidden_size": 4, "head_dim": 4, "num_attention_heads": 1, "num_key_value_heads": 1}
 LLAMA = {"model_type": "llama", "architectures": ["LlamaForCausalLM"], "num_hidden_layers": 1}
+WINDOWED = LLAMA | {
+    "num_hidden_layers": 2,
+    "is_hybrid_swa": True,
+    "hybrid_layer_pattern": [1, 0],
+    "sliding_window": 32,
+}
 QWEN3_NEXT = {
     "model_type": "qwen3_next",
     "architectures": ["Qwen3NextForCausalLM"],
@@ -59,7 +65,8 @@ class Runner(ModelRunner):  # type: ignore[misc]
     def load_model(self) -> None:
         self.model, self.dtype = torch.nn.Identity(), torch.float32
         self.loader = self.load_config = SimpleNamespace(preloaded_weights_bytes=0)
-        self.sliding_window_size, self.prefill_aware_swa = None, False
+        self.sliding_window_size = self.model_config.sliding_window_size
+        self.prefill_aware_swa = False
         self.attn_backend = SimpleNamespace(update_mamba_state_after_mtp_verify=MagicMock())
 
     init_attention_backends = init_cuda_graphs = prewarm_sampling = MagicMock()

@@ -25,6 +25,9 @@ CAUSES_GONE = {
     "session-dfs-weight": {"settings": {"schedule_policy": "lpm"}},
     "session-preempted": {"priorities": False, "max_requests": 2},
     "state-tracked-twice": {"settings": {}},
+    "window-chunks-stuck": {"settings": {}},
+    "window-decode-aborted": {"settings": {}},
+    "window-hit-stuck": {"settings": {}},
 }
 
 

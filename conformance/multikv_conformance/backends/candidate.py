@@ -119,7 +119,8 @@ class Completed:
         """That of its own scheduler, or of the reference's over its allocator."""
         if not self.schedules:
             return Offer(get_args(Ability), {})
-        settings = (getattr(self.part, name, {}) for name in ("settings", "slow_settings"))
+        kinds = ("settings", "slow_settings", "tight_settings")
+        settings = (getattr(self.part, name, {}) for name in kinds)
         return Offer(getattr(self.part, "abilities", ()), *settings)
 
     def plan(self, topology: Topology, options: Options) -> Plan:

@@ -17,6 +17,7 @@ from multikv_contract import (
     Plan,
     Policy,
     Serving,
+    StateCache,
     Submit,
     Tick,
     Topology,
@@ -30,7 +31,7 @@ _NAMES = (None, "x", "y")  # of adapters, salts and media alike, for keys that c
 _MEDIA = {"x": 5, "y": 5, "z": 2, "w": 2, "u": 1, "v": 1}  # and their lengths
 _ALIKE = dict(zip("xyzwuv", "yxwzvu", strict=True))
 _ATTACHED = ("", "x", "x", "y", "z", "xy", "xz", "xx", "uz", "wu", "uv", "vuu")
-_UNRELATED = ("new", "short")
+_UNRELATED = ("new", "short", "level")
 _ROOMY = 2**40
 
 
@@ -42,7 +43,9 @@ class Style:
     each waits for the last answer. `rate` is the chance of using an ability.
     A step has one of so many `parts` of `max_len`. `transfers` is the chance of a connector, and
     `caching` that of prefix caching. One ability of the `focus` is always used. `block_tokens`
-    replaces every cache's own.
+    replaces every cache's own, and `span` every window's. A pool for one request has `spares` more
+    blocks. `tight` is the chance of each of the engine's tight settings. `opening` is the kind
+    of the first prompt.
     """
 
     keeps: tuple[str, ...] = (
@@ -68,6 +71,11 @@ class Style:
     drafts: tuple[int, ...] = (0, 0, 1, 2, 3)
     caching: float = 0.9
     block_tokens: int | None = None
+    span: int | None = None
+    spares: tuple[int, ...] = (0, 1, 2, 3, 4, 6, 9)
+    max_requests: tuple[int, ...] = (2, 4, 8, 8)
+    tight: float = 0
+    opening: str | None = None
 
 
 _MIXED = Style(requests=(1, 1, 2, 3, 16))
@@ -148,12 +156,17 @@ def served_case(
     changed = pick((0.0, 0.1, 0.25, 0.5))
     serving = Serving(
         steps_in_flight=in_flight,
-        max_requests=pick((2, 4, 8, 8)),
+        max_requests=pick(style.max_requests),
         lookahead=pick((0, 1, drafts, drafts)) if drafts and "lookahead" in able else 0,
         transfers=bool({"load", "send"} & set(able)) and random.random() < style.transfers,
         priorities=random.random() < 0.5,
         settings={k: pick(v) for k, v in offer.settings.items() if v and random.random() < changed},
     )
+    if style.tight:
+        tight = {
+            k: pick(v) for k, v in offer.tight_settings.items() if random.random() < style.tight
+        }
+        serving = replace(serving, settings=serving.settings | tight)
     max_len = pick(style.lengths)
     options = Options(
         policy=cast(Policy, "published" if "published" in policies else pick(policies)),
@@ -169,6 +182,12 @@ def served_case(
     if style.block_tokens:
         caches = (replace(c, block_tokens=style.block_tokens) for c in topology.caches)
         topology = replace(topology, caches=tuple(caches))
+    if style.span:
+        caches = (
+            replace(c, span=style.span) if not isinstance(c, StateCache) and c.span else c
+            for c in topology.caches
+        )
+        topology = replace(topology, caches=tuple(caches))
     return Case(topology=topology, options=options), serving
 
 
@@ -177,7 +196,7 @@ def with_workload(
 ) -> Case:
     """The pool holds a single request of `max_len` tokens, or a few, or all."""
     requests = random.choice(style.requests)
-    spare = random.choice((0, 1, 2, 3, 4, 6, 9)) if requests == 1 else 0
+    spare = random.choice(style.spares) if requests == 1 else 0
     spare += len(underestimated_groups(plan)) * sum(pool.need for pool in pools_of(plan))
     memory = memory_for(plan, requests) + spare * max(pool.block_bytes for pool in pools_of(plan))
     actions = tuple(_Clients(random, style, case.options, plan, serving, offer).actions())
@@ -237,7 +256,7 @@ class _Clients:
 
     def _submit(self, name: str) -> Submit:
         random, pick, style = self._random, self._random.choice, self._style
-        kind = pick(style.prompts)
+        kind = style.opening if style.opening and not self._sent else pick(style.prompts)
         earlier = pick((pick(self._sent), self._sent[-1])) if self._sent else None
         prompt = self._prompt(kind, earlier)[: self._max_len - 1]
         room, size = self._max_len - len(prompt), pick(self._sizes)
@@ -306,6 +325,8 @@ class _Clients:
 
     def _prompt(self, kind: str, earlier: Submit | None) -> tuple[int, ...]:
         random, stem = self._random, self._stem
+        if kind == "level":  # as long as the last, so that both need a block in the same step
+            return self._words(len(self._sent[-1].prompt) if self._sent else self._length(12))
         tail = self._words(self._length(random.choice((4, 16, 24, self._max_len))))
         prompts = {
             "stem": stem + tail,

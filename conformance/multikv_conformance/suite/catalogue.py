@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 from multikv_conformance.backends.candidate import REFERENCE, Candidate
 from multikv_conformance.cases.brief import BRIEF
+from multikv_conformance.cases.edges import EDGES
 from multikv_conformance.cases.large import ARITHMETIC, DEAR
 from multikv_conformance.cases.overlaps import MEMORY_BYTES, near_overlaps
 from multikv_conformance.cases.parts import parts, staged
@@ -47,6 +48,8 @@ _GENERATED: dict[Level, tuple[int, int, int]] = {
 # By whether a backend schedules: rounds, generated checks in each, and workloads in each check.
 _WORKLOADS = {False: (1, 2, 4), True: (3, 10, 60)}
 _DEAR = 8
+_EDGES = 2  # checks of each kind
+_FOR_EDGES = 2  # the workloads that each other check of a dear backend gives up for them
 _OVERLAPS = 600
 _LIFE_CYCLES = 4, 8  # checks on each checkpoint, and life cycles in each
 
@@ -74,6 +77,7 @@ def catalogue(candidate: Candidate, settings: Settings) -> list[Check]:
                 _refusals,
                 _golden,
                 _generated,
+                _edges,
                 _workloads,
             )
             found = [check for make in makers for check in make(candidate, settings, level)]
@@ -267,7 +271,8 @@ def _workloads(candidate: Candidate, settings: Settings, level: Level) -> Iterat
     if level != "allocate" or candidate.slow:
         return
     share, generated, examples = _WORKLOADS[candidate.backend.schedules]
-    examples //= _DEAR if _is_dear(candidate, settings) else 1
+    if _is_dear(candidate, settings):
+        examples = examples // _DEAR - _FOR_EDGES * bool(candidate.backend.offer.tight_settings)
     shallow = [topology for topology in SHALLOW if not topology.borrows]
     rounds = range(share * (5 if settings.thorough else 1))
     rows = [*shallow, *[None] * generated]
@@ -289,6 +294,16 @@ def _workloads(candidate: Candidate, settings: Settings, level: Level) -> Iterat
         exploration = Exploration(candidate, settings.judge, settings.seed * 1000 + 700 + seed)
         run = partial(exploration.slow_workloads, *brief)
         yield Check(candidate, "generated", "allocate", f"worker-{style}-{part}", run)
+
+
+def _edges(candidate: Candidate, settings: Settings, level: Level) -> Iterator[Check]:
+    if level != "allocate" or candidate.slow or not candidate.backend.offer.tight_settings:
+        return
+    parts = range(_EDGES * (5 if settings.thorough else 1))
+    for seed, (part, (name, (examples, styles))) in enumerate(product(parts, EDGES.items())):
+        exploration = Exploration(candidate, settings.judge, settings.seed * 1000 + 800 + seed)
+        run = partial(exploration.workloads, examples, None, styles)
+        yield Check(candidate, "generated", "allocate", f"workloads-{name}-{part}", run)
 
 
 def _life_cycles(candidate: Candidate, settings: Settings) -> Iterator[Check]:

@@ -5,7 +5,7 @@ See docs/sglang.md.
 
 from multikv_conformance.backends.sglang.known import known_failure
 from multikv_conformance.backends.sglang.probe import load_sglang
-from multikv_conformance.backends.sglang.settings import SETTINGS, launch_of
+from multikv_conformance.backends.sglang.settings import SETTINGS, TIGHT, launch_of
 from multikv_conformance.verdict.finding import Finding
 from multikv_contract import Case, Options, Plan, Serving, Topology, trace
 
@@ -18,7 +18,7 @@ class SglangBackend:
     levels, policies, layouts = ("allocate",), ("published",), ("block",)
     limits = ("equal_blocks", "no_chunk", "no_ring")
     abilities = ("in_flight", "drafts", "adapter", "salt", "media", "max_hit", "turns", "reset")
-    settings, dear = SETTINGS, True
+    settings, tight_settings, dear = SETTINGS, TIGHT, True
 
     def __init__(self) -> None:
         version, self.source = load_sglang()

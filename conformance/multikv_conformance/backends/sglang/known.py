@@ -6,10 +6,12 @@ other input is a new failure.
 """
 
 import re
-from itertools import accumulate
+from collections.abc import Iterator
+from itertools import accumulate, takewhile
+from operator import eq
 from pathlib import Path
 
-from multikv_conformance.backends.sglang.settings import STATES, Launch, launch_of
+from multikv_conformance.backends.sglang.settings import STATES, Launch, has_tight_window, launch_of
 from multikv_conformance.verdict.finding import Finding
 from multikv_contract import Abort, Case, Submit, Workload
 from multikv_reference.plan import plan
@@ -26,6 +28,9 @@ KINDS = {
     "session-preempted": "a preempted streaming session keeps the row that its preemptor needs",
     "session-aborted": "with states, aborting a streaming session's turn crashes the scheduler",
     "state-tracked-twice": "two overlapped steps of drafts save their states in one slot",
+    "window-chunks-stuck": "a prompt whose chunks outgrow the window pool waits for ever",
+    "window-decode-aborted": "chunks take the window pool, and the last decode is aborted",
+    "window-hit-stuck": "a request whose own hit takes its room in the window pool waits for ever",
 }
 
 
@@ -40,6 +45,7 @@ def known_failure(case: Case, finding: Finding) -> str | None:
         )
     else:
         kind = _kind_of_stop(launch, case.workload, sessions, finding) if sessions else None
+        kind = kind or _kind_of_shortage(launch, case.workload, finding)
     return kind and f"SGLang's known failure {kind}: {KINDS[kind]}"
 
 
@@ -69,7 +75,8 @@ def _kind_of_read(launch: Launch, sessions: list[Submit], finding: Finding) -> s
     if 0 < ahead < flags["page_size"] and "enable_mixed_chunk" in flags and not launch.shape.span:
         return "state-off-page"
     crosses_twice = interval < 2 * width and not flags["disable_overlap_schedule"]
-    return "state-tracked-twice" if crosses_twice and ahead % interval == 0 else None
+    grid = launch.shape.state_chunk if ahead < 0 else None  # the other slot may have a prefill's
+    return "state-tracked-twice" if crosses_twice and ahead % (grid or interval) == 0 else None
 
 
 def _kind_of_stop(
@@ -88,6 +95,39 @@ def _kind_of_stop(
     return (
         "sessions-fill-pool" if is_stuck and _may_fill_a_pool(launch, workload, sessions) else None
     )
+
+
+def _kind_of_shortage(launch: Launch, workload: Workload, finding: Finding) -> str | None:
+    """In a tight window pool. The request that is named may only wait behind the one at fault."""
+    flags, difference = launch.flags, finding.difference
+    page, chunk = flags["page_size"], flags["chunked_prefill_size"]
+    if not has_tight_window(launch.shape, flags, launch.settings):
+        return None
+    room = flags["max_total_tokens"] * flags["swa_full_tokens_ratio"] // page * page
+    span = round_up(launch.shape.span or 0, page)
+    prefill = min(max(_ends(each)[-1] for each in workload.requests), span + 2 * chunk) + page
+    if "Out of memory even after" in difference:
+        decode = span + 2 * flags.get("speculative_num_draft_tokens", 0) + page
+        return "window-decode-aborted" if prefill + decode > room else None
+    if not difference.startswith("never ends"):
+        return None
+    # A hit locks whole nodes of the tree, and each chunk makes one.
+    is_crowded_out = not flags["disable_radix_cache"] and any(
+        min(hit, span + chunk - page) + min(added, max(span, chunk)) + 2 * page >= room
+        for hit, added in _resumes(workload)
+    )
+    if is_crowded_out and (prefill < room or "stops at 0 tokens" in difference):
+        return "window-hit-stuck"
+    return "window-chunks-stuck" if prefill >= room else None
+
+
+def _resumes(workload: Workload) -> Iterator[tuple[int, int]]:
+    """For each turn, the most that it shares with an earlier one, and the tokens that it adds."""
+    said: list[tuple[int, ...]] = [()]
+    for turn in (turn for each in workload.requests for turn in each.answers()):
+        hit = max(sum(takewhile(bool, map(eq, each, turn.prompt))) for each in said)
+        said.append(turn.prompt + turn.output)
+        yield hit, len(said[-1]) - hit
 
 
 def _ends(request: Submit) -> list[int]:

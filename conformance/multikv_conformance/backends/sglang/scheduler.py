@@ -13,7 +13,8 @@ from multikv_conformance.backends.sglang.requests import WRONG, Client
 from multikv_conformance.backends.sglang.server import Server
 from multikv_conformance.backends.sglang.settings import Launch
 from multikv_conformance.backends.sglang.steps import chunks_of, with_commit
-from multikv_contract import Submit, Tick, trace
+from multikv_conformance.verdict.finding import Inapplicable
+from multikv_contract import Submit, Tick, Turn, trace
 
 
 class SglangScheduler:
@@ -41,6 +42,8 @@ class SglangScheduler:
         self._tick, self._submitted = Tick(), 0
 
     def submit(self, request: Submit) -> None:
+        if "exact_context" in self._launch.settings:
+            self._check_length(request)
         self._submitted += 1
         client = Client(request, f"{self._submitted:08}", self._launch)
         self._clients[client.key] = client
@@ -63,6 +66,14 @@ class SglangScheduler:
         self._catch_up()
         lines, self._trace = self._trace, []
         return lines if self._pools.is_unified else [*lines, self._pools.free()]
+
+    def _check_length(self, request: Submit) -> None:
+        """Its tokenizer refuses what is over the limits that the scheduler tells it."""
+        parts = [Turn(request.prompt, request.output), *request.turns]
+        length = sum(len(part.prompt) + len(part.output) for part in parts)
+        is_over = length - len(parts[-1].output) > self.real.max_req_input_len
+        if is_over or length > self.real.max_req_len:
+            raise Inapplicable("SGLang takes no prompt so near the end of its context")
 
     def _before_step(self, batch: Any) -> None:
         self._deliver()

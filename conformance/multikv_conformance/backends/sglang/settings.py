@@ -62,6 +62,12 @@ SETTINGS: dict[str, tuple[Setting, ...]] = {
     "hicache_ratio": (0.5, 1.0),
     "host_delay": (0, 5),
 }
+# For the workloads that run up to a limit.
+TIGHT: dict[str, tuple[Setting, ...]] = {
+    "SGLANG_INIT_NEW_TOKEN_RATIO": (0.1,),  # what a server that has run for a while comes to
+    "exact_context": (True,),
+    "window_pool": ("two windows", "two chunks"),
+}
 # SGLang's own checks, and defaults that would outlast these requests, scaled to them.
 _ENVIRONMENT: dict[str, Setting] = {
     "SGLANG_ENABLE_STRICT_MEM_CHECK_DURING_IDLE": True,
@@ -112,9 +118,13 @@ def launch_of(plan: Plan, options: Options, serving: Serving) -> Launch:
     chunk = block * int(settings.get("state_chunk_pages", 1))
     shape = Shape(full, span and max(2, span), chunk if "state" in keeps else None)
     step = round_up(options.step_tokens // serving.steps_in_flight, shape.state_chunk or page)
+    algorithm = settings.get("speculative_algorithm", "EAGLE")
+    margin = _RESERVED + drafts
+    if "exact_context" in settings:  # its tokenizer counts EAGLE's drafts as part of a request
+        margin = drafts + 1 if drafts and algorithm == "EAGLE" else 0
     flags: dict[str, Any] = {
         "page_size": page,
-        "context_length": options.max_len + _RESERVED + drafts,
+        "context_length": options.max_len + margin,
         "chunked_prefill_size": step if settings.get("chunked_prefill", True) else -1,
         "max_prefill_tokens": step,
         "max_running_requests": serving.max_requests,
@@ -143,7 +153,7 @@ def launch_of(plan: Plan, options: Options, serving: Serving) -> Launch:
         flags["hicache_write_policy"] = settings["hicache_write_policy"]
         flags["hicache_ratio"] = settings.get("hicache_ratio", 2.0)
     if drafts:
-        flags["speculative_algorithm"] = settings.get("speculative_algorithm", "EAGLE")
+        flags["speculative_algorithm"] = algorithm
         flags["speculative_num_steps"], flags["speculative_num_draft_tokens"] = drafts, drafts + 1
         flags["speculative_eagle_topk"] = 1
     if shape.state_chunk:
@@ -153,8 +163,9 @@ def launch_of(plan: Plan, options: Options, serving: Serving) -> Launch:
         steps = 1 if "shortest_track" in settings else 2
         interval = chunk * int(settings.get("track_chunks", 1))
         flags["mamba_track_interval"] = round_up((drafts + 1) * steps, interval)
-    environment = dict.fromkeys(_VARIABLES) | _ENVIRONMENT
-    environment |= {name: settings[name] for name in _VARIABLES if name in settings}
+    variables = (*_VARIABLES, "SGLANG_INIT_NEW_TOKEN_RATIO")
+    environment = dict.fromkeys(variables) | _ENVIRONMENT
+    environment |= {name: settings[name] for name in variables if name in settings}
     if "enable_hierarchical_cache" not in flags:
         environment["SGLANG_OPT_MAMBA_HOST_ONLY_CHECKPOINT"] = None
     if not full:  # that check takes the slots behind a window, which stay in the row, for held
@@ -162,6 +173,15 @@ def launch_of(plan: Plan, options: Options, serving: Serving) -> Launch:
     flags |= _pool_sizes(plan, shape, flags, environment, settings)
     settings = settings if full else {**settings, "session": "plain"}
     return Launch(shape, flags, environment, settings)
+
+
+def has_tight_window(
+    shape: Shape, flags: Mapping[str, Any], settings: Mapping[str, Setting]
+) -> bool:
+    """Without chunks a whole prompt must fit, and the unified pool has no part for windows."""
+    is_asked = settings.get("window_pool") in TIGHT["window_pool"]
+    is_apart = shape.full and bool(shape.span) and "enable_unified_memory" not in flags
+    return is_asked and is_apart and flags["chunked_prefill_size"] > 0
 
 
 def _pool_sizes(
@@ -176,16 +196,21 @@ def _pool_sizes(
     requests, spare = divmod(pool.num_blocks - 1, pool.need)
     requests, ahead = min(max(requests, 1), 16), 2 * flags.get("speculative_num_draft_tokens", 0)
     longest = round_up(flags["context_length"] + ahead, page) + page
+    longest += page * ("exact_context" in settings)  # or it would cut the longest answers short
     tokens = requests * longest + spare * page
     sizes: dict[str, Any] = {"max_total_tokens": tokens}
     if shape.span and shape.full:
         step = flags["chunked_prefill_size"] if flags["chunked_prefill_size"] > 0 else longest
         late = environment["SGLANG_SWA_EVICTION_INTERVAL"] + ahead
         window = round_up(2 * shape.span + 2 * step + late, page) + 2 * page
+        if has_tight_window(shape, flags, settings):
+            chunks = 2 * (step + page) * (settings["window_pool"] == "two chunks")
+            beside = max(max(shape.span, chunks) + ahead, late + 3 * page)
+            window = round_up(shape.span + beside, page)
         # Rows behind the window that wait for a slow copy to the host cannot be evicted.
         waits = settings.get("host_delay") and "enable_hierarchical_cache" in flags
         keeps = environment["SGLANG_OPT_UNIFIED_CACHE_FREE_OUT_OF_WINDOW_SLOTS"] is False
-        is_whole = "window_pool" in settings or (waits and keeps)
+        is_whole = settings.get("window_pool") == "whole" or (waits and keeps)
         share = 1 if is_whole else (requests * window + spare * page) / tokens
         sizes["swa_full_tokens_ratio"] = min(1.0, share + 0.5 / tokens)
     if shape.state_chunk:
