@@ -5,6 +5,7 @@ import torch
 
 from multikv_conformance.suite.settings import Settings
 from multikv_conformance.suite.worker import Worker
+from multikv_reference import ReferenceBackend
 from multikv_reference.store import RowStore
 
 pytest.importorskip("triton")
@@ -49,7 +50,9 @@ def test_far_apart_takes_what_the_device_can_spare(gpu, results, free, taken):
     assert result.finding is None
 
 
-def test_in_half_the_memory_each_caches_offsets_still_pass_32_bits(gpu, results, monkeypatch):
+@pytest.mark.parametrize("backend", [OnDevice, ReferenceBackend])
+def test_each_caches_offsets_pass_32_bits(gpu, results, monkeypatch, backend):
+    """A block is 2**28 elements on: 16-bit ones in half the memory, or 32-bit ones on the CPU."""
     farthest = {}
 
     def begin(store, step):
@@ -59,8 +62,8 @@ def test_in_half_the_memory_each_caches_offsets_still_pass_32_bits(gpu, results,
 
     plain = RowStore.begin
     monkeypatch.setattr(RowStore, "begin", begin)
-    results(OnDevice(), "far-apart/store")
-    assert [block * 2**29 // 2 >= 2**31 for block in farthest.values()] == [True] * 3
+    results(backend(), "far-apart/store")
+    assert [block * 2**28 >= 2**31 for block in farthest.values()] == [True] * 3
 
 
 @pytest.fixture

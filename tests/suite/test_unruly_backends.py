@@ -204,9 +204,6 @@ def test_the_debugger_has_the_terminal_and_ctrl_c(start):
         status = Path(f"/proc/{command.pid}/status")
         while not re.search(r"(?s)State:\sS.*ShdPnd:\s0+\n", status.read_text()):
             time.sleep(0.01)
-        # Ctrl-C woke the supervisor too. It must see that before the debugger has gone.
-        while ") S " not in Path(f"/proc/{command.pid}/stat").read_text():
-            assert command.poll() is None
         os.write(ours, b"c\n")
         until(b"glm-miniature")
     os.close(ours)

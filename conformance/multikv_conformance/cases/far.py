@@ -1,4 +1,4 @@
-"""`far-apart` for a device, on which the gaps between pages take memory too."""
+"""`far-apart` at the store level, and a form for a device, where the gaps take memory too."""
 
 from dataclasses import replace
 

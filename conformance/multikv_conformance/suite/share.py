@@ -102,11 +102,13 @@ def named_cases(candidate: Candidate, thorough: bool, level: Level) -> Iterator[
 def _far_apart(candidate: Candidate, level: Level) -> list[Named]:
     """A device gets the whole pool only if it has plenty to spare."""
     requests = 2 if "state_slots" in candidate.limits else 1  # it runs two short ones
-    if level != "store" or (device := candidate.backend.device) == "cpu":
+    if level != "store":
         return usual(FAR_APART, candidate, scenario="chunked-prefill", requests=requests)
-    from multikv_conformance.memory import free_bytes
+    topology = FAR_APART
+    if (device := candidate.backend.device) != "cpu":
+        from multikv_conformance.memory import free_bytes
 
-    topology = FAR_APART if (free_bytes(device) or 0) >= _PLENTY else HALF_AS_FAR
+        topology = FAR_APART if (free_bytes(device) or 0) >= _PLENTY else HALF_AS_FAR
     story = {"scenario": LAST_BLOCKS_FIRST, "label": "chunked-prefill"}
     return usual(topology, candidate, **story, requests=requests)
 
