@@ -19,10 +19,11 @@ from multikv_contract import Case, Options, Serving, Submit, Tick, Unsupported, 
 from multikv_reference.plan import plan
 
 FULL = latent("attn", 0, dim=8, block_tokens=8, keep="all", dtype="bfloat16")
+WINDOW = latent("attn", 0, dim=8, block_tokens=1, keep="window", span=9, dtype="bfloat16")
 
 
-def served(cache, *actions, **settings):
-    topology = published("edge", [cache])
+def served(caches, *actions, **settings):
+    topology = published("edge", *([cache] for cache in caches))
     fields = {"policy": "published", "layout": "block", "max_len": 32, "draft_tokens": 3}
     options = Options(memory_bytes=2**30, prefix_caching=True, **fields)
     options = replace(options, memory_bytes=memory_for(plan(topology, options), 2))
@@ -50,15 +51,18 @@ def test_a_crowd_is_retracted_with_no_setting_that_forces_it(real_sglang):
 @pytest.mark.parametrize("algorithm", ["EAGLE", "NGRAM"])
 def test_an_answer_runs_to_the_end_of_an_exact_context(candidate, algorithm):
     settings = {"exact_context": True, "speculative_algorithm": algorithm}
-    case = served(FULL, Submit("a", (2,) * 26, (3,) * 6), **settings)
+    case = served([FULL], Submit("a", (2,) * 26, (3,) * 6), **settings)
     assert Trial(case, candidate).run("allocate").seen["steps"]
     with pytest.raises(Inapplicable, match="end of its context"):
-        Trial(served(FULL, Submit("a", (2,) * 27, (3,)), **settings), candidate).run("allocate")
+        Trial(served([FULL], Submit("a", (2,) * 27, (3,)), **settings), candidate).run("allocate")
 
 
-def test_a_state_tracked_twice_is_known_when_the_other_slot_has_the_prompts(candidate):
-    ticks = Tick(), Tick(accept=(1,)), Tick(accept=(3,)), Tick()
-    first, second = Submit("a", (2,) * 10, (3,) * 6), Submit("b", (2,) * 10 + (3,) * 7, (4,))
-    case = served(state(0, block_tokens=1), first, *ticks, second, shortest_track=True)
+@pytest.mark.parametrize(("prompt", "caches"), [(10, []), (9, [WINDOW])], ids=["old", "unwritten"])
+def test_a_state_tracked_twice_is_known_whatever_the_other_slot_holds(candidate, prompt, caches):
+    ticks = Tick(), Tick(accept=(1,)), Tick(accept=(3,)), Tick(), Tick()
+    first = Submit("a", (2,) * prompt, (3,) * (16 - prompt + len(caches)))
+    actions = first, *ticks, Submit("b", (2,) * prompt + (3,) * 8, (4,))
+    caches = [*caches, state(1, block_tokens=1)]
+    assert Trial(served(caches, *actions), candidate).run("allocate").seen["hits"]
     with pytest.raises(Unsupported, match="state-tracked-twice"):
-        Trial(case, candidate).run("allocate")
+        Trial(served(caches, *actions, shortest_track=True), candidate).run("allocate")

@@ -65,16 +65,20 @@ def _kind_of_read(launch: Launch, sessions: list[Submit], finding: Finding) -> s
     if read and read[3] != "state":
         ends = [end for each in sessions if each.request == read[1] for end in _ends(each)[:-1]]
         return "session-draft-row" if width and int(read[2]) + 1 in ends else None
-    if not (read and held):
+    if not read:
         return None
-    ahead, interval = int(held[1]) - int(read[2]), flags["mamba_track_interval"]
+    interval = flags["mamba_track_interval"]
+    crosses_twice = interval < 2 * width and not flags["disable_overlap_schedule"]
+    if not held:  # the other slot may never have been written
+        is_unwritten = "holds nothing" in finding.difference and (int(read[2]) + 1) % interval == 0
+        return "state-tracked-twice" if crosses_twice and is_unwritten else None
+    ahead = int(held[1]) - int(read[2])
     is_turn = any(each.request == read[1] for each in sessions)
     was_retracted = any(f"{read[1]} released it while" in line for line in finding.changes)
     if is_turn and was_retracted and 0 < ahead <= max(1, width):
         return "session-state-ahead"
     if 0 < ahead < flags["page_size"] and "enable_mixed_chunk" in flags and not launch.shape.span:
         return "state-off-page"
-    crosses_twice = interval < 2 * width and not flags["disable_overlap_schedule"]
     grid = launch.shape.state_chunk if ahead < 0 else None  # the other slot may have a prefill's
     return "state-tracked-twice" if crosses_twice and ahead % (grid or interval) == 0 else None
 
