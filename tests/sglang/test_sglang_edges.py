@@ -15,7 +15,7 @@ from multikv_conformance.runner.trial import Trial
 from multikv_conformance.suite.catalogue import catalogue
 from multikv_conformance.suite.settings import Settings
 from multikv_conformance.verdict.finding import Inapplicable
-from multikv_contract import Case, Options, Serving, Submit, Tick, Unsupported, Workload
+from multikv_contract import Abort, Case, Options, Serving, Submit, Tick, Unsupported, Workload
 from multikv_reference.plan import plan
 
 FULL = latent("attn", 0, dim=8, block_tokens=8, keep="all", dtype="bfloat16")
@@ -66,3 +66,12 @@ def test_a_state_tracked_twice_is_known_whatever_the_other_slot_holds(candidate,
     assert Trial(served(caches, *actions), candidate).run("allocate").seen["hits"]
     with pytest.raises(Unsupported, match="state-tracked-twice"):
         Trial(served(caches, *actions, shortest_track=True), candidate).run("allocate")
+
+
+def test_a_state_tracked_twice_is_known_with_no_drafts(candidate):
+    first, second = Submit("a", (2,) * 9, (3,) * 3), Submit("b", (2,) * 9 + (3, 3), (4,))
+    actions = first, Tick(), Tick(), Abort("a"), Tick(), second
+    case = served([state(0, block_tokens=1)], *actions, shortest_track=True)
+    case = replace(case, options=replace(case.options, draft_tokens=0))
+    with pytest.raises(Unsupported, match="state-tracked-twice"):
+        Trial(case, candidate).run("allocate")

@@ -27,7 +27,7 @@ KINDS = {
     "session-dfs-weight": "the policy dfs-weight crashes on a streaming session's next turn",
     "session-preempted": "a preempted streaming session keeps the row that its preemptor needs",
     "session-aborted": "with states, aborting a streaming session's turn crashes the scheduler",
-    "state-tracked-twice": "two overlapped steps of drafts save their states in one slot",
+    "state-tracked-twice": "two overlapped steps save their states in one slot",
     "window-chunks-stuck": "a prompt whose chunks outgrow the window pool waits for ever",
     "window-decode-aborted": "chunks take the window pool, and the last decode is aborted",
     "window-hit-stuck": "a request whose own hit takes its room in the window pool waits for ever",
@@ -68,7 +68,7 @@ def _kind_of_read(launch: Launch, sessions: list[Submit], finding: Finding) -> s
     if not read:
         return None
     interval = flags["mamba_track_interval"]
-    crosses_twice = interval < 2 * width and not flags["disable_overlap_schedule"]
+    crosses_twice = interval < 2 * max(1, width) and not flags["disable_overlap_schedule"]
     if not held:  # the other slot may never have been written
         is_unwritten = "holds nothing" in finding.difference and (int(read[2]) + 1) % interval == 0
         return "state-tracked-twice" if crosses_twice and is_unwritten else None
