@@ -103,9 +103,18 @@ class Allocations(TorchDispatchMode):
         super().__init__()
         self.held = self.peak = 0
 
+    def __enter__(self):
+        gc.freeze()  # or each collection would walk all that earlier tests have loaded
+        return super().__enter__()
+
+    def __exit__(self, *error):
+        gc.unfreeze()
+        return super().__exit__(*error)
+
     def __torch_dispatch__(self, function, types, arguments=(), options=None):
         result = function(*arguments, **options or {})
         if isinstance(result, torch.Tensor) and not function._schema.returns[0].alias_info:
+            gc.collect()  # Triton's interpreter leaves a launch's tensors in cycles
             self.held += result.nbytes
             self.peak = max(self.peak, self.held)
             weakref.finalize(result.untyped_storage(), self._free, result.nbytes)
