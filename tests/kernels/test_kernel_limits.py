@@ -136,6 +136,7 @@ def test_no_operation_copies_a_cache(backend):
             every_operation(twins.store, twins.index, inputs)
         return allocations.peak
 
+    peak(2048)  # the interpreter keeps a tensor of a process's first launches
     assert 0 < peak(2048) < peak(1024) + 1024 * 48 / 4
 
 
