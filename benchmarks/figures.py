@@ -34,7 +34,7 @@ def hardware(device: str) -> str:
     return f"{machine}; {', '.join(parts)}"
 
 
-def _table(headings: Sequence[str], cells: Iterable[Sequence[str]]) -> str:
+def table(headings: Sequence[str], cells: Iterable[Sequence[str]]) -> str:
     rows = headings, ["---"] * len(headings), *cells
     return "\n".join(f"| {' | '.join(row)} |" for row in rows)
 
@@ -58,7 +58,7 @@ def markdown(device: str, results: Sequence[Line | Profile], skipped: Sequence[s
         kinds.setdefault(kind, []).append(line)
     parts = [
         f"Measured by `python -m benchmarks --write` on {hardware(device)}.",
-        _table(("Work", "Beside", "Ratio", "Target", "Lines met"), map(_summary, kinds.values())),
+        table(("Work", "Beside", "Ratio", "Target", "Lines met"), map(_summary, kinds.values())),
         *skipped,
     ]
     profiles = {one.work: one.cells()[1:] for one in results if isinstance(one, Profile)}
@@ -66,7 +66,7 @@ def markdown(device: str, results: Sequence[Line | Profile], skipped: Sequence[s
         [*one.cells()[:4], ", ".join(profiles.get(one.work, ()))] for one in lines if one.missed
     ]:
         profile = ", ".join(shares.HEADINGS[1:]).capitalize()
-        parts += ["### The misses", _table((*HEADINGS[:4], profile), missed)]
+        parts += ["### The misses", table((*HEADINGS[:4], profile), missed)]
     return "\n\n".join(parts)
 
 

@@ -20,11 +20,10 @@ PAGE = ROOT / "docs" / "gpu.md"
 
 
 def markdown(source: str, lines: Sequence[Line], total: int) -> str:
-    rows = HEADINGS, ["---"] * len(HEADINGS), *(line.cells() for line in lines)
     skips = Counter(pair for line in lines for pair in line.skipped.items())
     remarks = [f"{line.case.work}: {words}." for line in lines for words in line.failures]
     remarks += [f"Skipped {side} in {n} of the lines: {why}." for (side, why), n in skips.items()]
-    table = "\n".join(f"| {' | '.join(row)} |" for row in rows)
+    table = figures.table(HEADINGS, map(Line.cells, lines))
     return "\n\n".join([source, table, *remarks, verdict(lines, total)])
 
 
